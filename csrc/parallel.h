@@ -1,0 +1,51 @@
+// Threads and their memory. Work is split statically and summed in thread order, so runs repeat bit for bit.
+#pragma once
+
+#include <omp.h>
+
+#include <new>
+
+#include "simd.h"
+
+namespace pyfact::PYFACT_LEVEL {
+
+// Zeroed, cache-line aligned floats: `copies` slices of `size`. Allocate outside parallel regions, as this throws.
+class Buffer {
+ public:
+  explicit Buffer(Index size, Index copies = 1) : stride_(round_up(size, 16)), copies_(copies) {
+    data_ = static_cast<float*>(operator new(stride_ * copies * sizeof(float), kAlignment));
+    std::memset(data_, 0, stride_ * copies * sizeof(float));
+  }
+  ~Buffer() { operator delete(data_, kAlignment); }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  float* operator[](Index copy) const { return data_ + copy * stride_; }
+
+  // Adds every slice into the first, and returns it.
+  const float* total() const {
+    for (Index copy = 1; copy < copies_; ++copy)
+      for (Index i = 0; i < stride_; ++i) data_[i] += data_[copy * stride_ + i];
+    return data_;
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  float* data_;
+  Index stride_, copies_;
+};
+
+// Waking a thread costs more than a few thousand floats do.
+inline int threads_for(Index floats, int threads) { return int(min(threads, 1 + floats / 16384)); }
+
+// Calls body(thread, begin, end) on one contiguous share of [0, count) per thread.
+template <class Body>
+void parallel(Index count, int threads, Body body) {
+#pragma omp parallel num_threads(threads)
+  {
+    Index team = omp_get_num_threads(), thread = omp_get_thread_num();
+    body(thread, count * thread / team, count * (thread + 1) / team);
+  }
+}
+
+}  // namespace pyfact::PYFACT_LEVEL

@@ -1,0 +1,91 @@
+// One vector type for every SIMD level; the build sets PYFACT_LEVEL and PYFACT_LANES.
+// Kernels use no standard-library templates: the linker could share an AVX copy of one with the portable path.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+namespace pyfact::PYFACT_LEVEL {
+
+constexpr Index kLanes = PYFACT_LANES;
+
+using Vec = float __attribute__((vector_size(4 * PYFACT_LANES)));
+using IntVec = std::int32_t __attribute__((vector_size(4 * PYFACT_LANES)));
+
+#define PYFACT_INLINE inline __attribute__((always_inline))
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+PYFACT_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Lanes past `n` read as zero and are not written.
+PYFACT_INLINE Vec load(const float* p, Index n = kLanes) {
+  if (n >= kLanes) {
+    Vec v;
+    std::memcpy(&v, p, sizeof v);
+    return v;
+  }
+  Vec tail = {};
+  std::memcpy(&tail, p, n * sizeof(float));
+  return tail;
+}
+
+PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
+  if (n >= kLanes) {
+    std::memcpy(p, &v, sizeof v);
+  } else {
+    Vec tail = v;
+    std::memcpy(p, &tail, n * sizeof(float));
+  }
+}
+
+// Calls body(offset, lanes) along a row. The full vectors get a constant count, so their code has no tail.
+template <class Body>
+PYFACT_INLINE void for_vectors(Index n, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, kLanes);
+  if (i < n) body(i, n - i);
+}
+
+#define PYFACT_LANES_BODY(i, n) [&](Index i, Index n) __attribute__((always_inline))
+
+PYFACT_INLINE float sum(Vec v) {
+  float total = 0;
+  for (int i = 0; i < kLanes; ++i) total += v[i];
+  return total;
+}
+
+PYFACT_INLINE Vec first_lanes(Vec v, Index n) {
+  for (Index i = n; i < kLanes; ++i) v[i] = 0;
+  return v;
+}
+
+// exp(x) for x <= 0. It is zero below -40, which keeps slow denormals out of the products.
+PYFACT_INLINE Vec exp_negative(Vec x) {
+  const float round = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  Vec shifted = x * 1.44269504f + round;
+  Vec n = shifted - round;
+  Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Vec series = 1.f + r * (1.f + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  Vec power = (Vec)(((((IntVec)shifted & 255) + 127) & 255) << 23);
+  return x > -40.f ? series * power : Vec{};
+}
+
+struct Gelu {
+  Vec value, slope;
+};
+
+// erf by Abramowitz and Stegun 7.1.26 (error 1.5e-7), whose exponential is also the normal density's.
+PYFACT_INLINE Gelu gelu(Vec x) {
+  Vec t = 1.f / (1.f + (0.3275911f * 0.70710678f) * (Vec)((IntVec)x & 0x7fffffff));
+  Vec bell = exp_negative(-0.5f * x * x);
+  Vec fit = 0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f)));
+  Vec tail = bell * t * fit;
+  Vec cdf = x > 0.f ? 1.f - tail : tail;
+  return {x * cdf, cdf + 0.39894228f * x * bell};
+}
+
+}  // namespace pyfact::PYFACT_LEVEL

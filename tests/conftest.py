@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it is set before any test imports one.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ.pop("PYFACT_BACKEND", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("PYFACT_TUNED", str(tmp_path_factory.getbasetemp() / "no-tables"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned():
+    """Fills every fresh buffer with NaN, so that an unwritten tail shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

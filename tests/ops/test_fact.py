@@ -1,0 +1,130 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pyfact import ops, reference
+from pyfact.ops.factored import Prologue, Update, draw_mask, factored_linear
+from tests import oracle
+from tests.oracle import BACKENDS, CPU_LEVELS, compare, fact_inputs
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+KINDS = ["tt", "tucker", "matrix_batch"]
+STRATEGIES = ["triton:fused", "triton:cublas"]
+HALVES = [torch.float16, torch.bfloat16]
+DROP = {"scale": 0.7, "dropout": 0.25, "training": True}
+# leading dimensions, out, in, d, rank
+AWKWARD = {
+    "partial-blocks": ((3, 11), 83, 50, 37, (3, 5, 7)),
+    "rank-1": ((1,), 40, 17, 17, 1),
+    "rank-24": ((70,), 32, 64, 32, 24),
+    "rank-128": ((5,), 20, 20, 20, 128),
+    "block-wider-than-weight": ((), 9, 5, 16, 4),
+    "no-rows": ((0,), 32, 16, 16, 4),
+}
+
+
+def check(kind, inputs, backend, dtype=torch.float32, **options):
+    compare(getattr(ops, f"{kind}_linear"), oracle.fact_linear, inputs, backend, dtype, **options)
+
+
+@pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS, *STRATEGIES])
+@pytest.mark.parametrize("shape", AWKWARD)
+@pytest.mark.parametrize("kind", KINDS)
+def test_awkward_shapes(kind, shape, backend):
+    check(kind, fact_inputs(kind, *AWKWARD[shape]), backend, **DROP)
+
+
+@pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS])
+@pytest.mark.parametrize("shape", [(768, 768), (2304, 768), (3072, 768), (768, 3072)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_vit_b_shapes_on_cpu(kind, shape, backend):
+    check(kind, fact_inputs(kind, (197,), *shape, 768, 16), backend, scale=0.7)
+
+
+@pytest.mark.parametrize("backend", STRATEGIES)
+@pytest.mark.parametrize(
+    "kind, shape, dtype",
+    [("tt", (3072, 768), torch.bfloat16), ("tucker", (768, 3072), torch.float16), ("matrix_batch", (768, 768), torch.float32)],
+)
+def test_vit_b_shapes_on_triton(kind, shape, dtype, backend):
+    rows = 1576 if torch.cuda.is_available() else 20
+    check(kind, fact_inputs(kind, (rows,), *shape, 768, 16), backend, dtype, **DROP)
+
+
+@pytest.mark.parametrize("backend", ["reference", "auto", *STRATEGIES])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kind, fp32", [("tt", ()), ("tucker", ("u", "v", "core", "p")), ("matrix_batch", ("u", "v"))])
+def test_half_precision(kind, fp32, dtype, backend):
+    check(kind, fact_inputs(kind, (150,), 96, 48, 48, 8), backend, dtype, fp32=fp32, **DROP)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_eager_twins(kind, training):
+    twin = getattr(reference, f"{kind}_linear")
+    inputs = fact_inputs(kind, *AWKWARD["partial-blocks"])
+    options = DROP | {"training": training}
+    compare(lambda backend, **rest: twin(**rest), oracle.fact_linear, inputs, "reference", torch.float64, **options)
+    check(kind, inputs, "reference", torch.float64, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("trained", ["x", "weight", "u", "core", "v"])
+def test_one_gradient_at_a_time(trained, backend):
+    inputs = fact_inputs("tt", (9,), 40, 20, 20, 4, bias=False)
+    check("tt", inputs, backend, frozen=set(inputs) - {trained}, **DROP)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_the_rows(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check("tt", fact_inputs("tt", (503,), 200, 100, 100, 8), "cpp", **DROP)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_long_sums_stay_in_fp32():
+    """Equal rows stall a bf16 sum at 256 terms."""
+    rows = 100_000 if torch.cuda.is_available() else 16 * 64 * 6
+    x, u, core, v, weight = (
+        torch.full(shape, 0.25, device=oracle.GPU) for shape in ((rows, 16), (16, 16), (1, 1, 16, 16), (16, 16), (16, 16))
+    )
+    y = ops.tt_linear(x.bfloat16(), weight.bfloat16(), None, u, core, v.requires_grad_(), backend="triton")
+    y.backward(torch.ones_like(y))
+    assert torch.equal(v.grad, torch.full_like(v, 4.0 * rows))
+
+
+@pytest.mark.parametrize("backend, dtype", [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, *STRATEGIES)), *(("triton", h) for h in HALVES)])
+@pytest.mark.parametrize("prologue, parts, out, width", [("gelu", 1, 37, 100), ("layer_norm", 1, 100, 37), ("layer_norm", 3, 111, 37)])
+@pytest.mark.parametrize("kind, rank, frozen", [("tt", 40, ()), ("matrix_batch", 3, ()), ("tt", 4, ("u",)), ("tt", 4, ("x",))])
+def test_fused_neighbours(kind, rank, frozen, prologue, parts, out, width, backend, dtype):
+    inputs = fact_inputs(kind, (35,), out, width, 37, rank)
+    inputs["x"] = 2 * inputs["x"] + 1
+    inputs |= {"gamma": torch.randn(width), "beta": torch.randn(width)}
+    inputs["residual"] = torch.randn(35, out) if parts == 1 else None
+
+    def fused(x, weight, bias, u, v, gamma, beta, residual, backend, core=None):
+        update = Update(u, core, v) if kind == "tt" else ops.fact.matrix_batch_update(u, v)
+        keep = draw_mask(x, ops.factored.mask_width(update, out), 0.25, True)
+        before = Prologue(prologue, gamma, beta, 1e-3) if prologue == "layer_norm" else Prologue(prologue)
+        options = {"keep": keep, "dropout": 0.25, "scale": 0.7, "dtype": dtype, "backend": backend}
+        weights, biases = weight.chunk(parts), bias.chunk(parts)
+        return torch.cat(factored_linear(x, weights, biases, update, prologue=before, residual=residual, **options), 1)
+
+    def plain(x, gamma, beta, residual, **rest):
+        z = F.gelu(x) if prologue == "gelu" else F.layer_norm(x, (width,), gamma, beta, 1e-3)
+        return oracle.fact_linear(z, **rest, **DROP) + (0 if residual is None else residual)
+
+    compare(fused, plain, inputs, backend, dtype, frozen=("gamma", "beta", *frozen))
+
+
+@pytest.mark.parametrize("backend, dtype", [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, "triton")), *(("triton", h) for h in HALVES)])
+@pytest.mark.parametrize("shape", [(83, 50, 37, (3, 20, 7)), (9, 5, 16, 1), (384, 192, 192, 32)])
+@pytest.mark.parametrize("kind", ["tt", "tucker"])
+def test_dense_weight(kind, shape, backend, dtype):
+    inputs = fact_inputs(kind, (), *shape, bias=False)
+    del inputs["x"], inputs["bias"]
+    compare(getattr(ops, f"{kind}_weight"), oracle.dense_weight, inputs, backend, dtype, scale=0.7)
