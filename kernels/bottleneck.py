@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .calls import AdapterCall, ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import Tiles
+from .tiles import ALL_REGISTERS, Tiles
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -96,6 +96,7 @@ def _launch(call: AdapterCall, tiles: Tiles, backward: bool, *pointers: Tensor |
         BLOCK_K=tiles.k,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=ALL_REGISTERS,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .calls import FactCall, FactState, ceil_div
 from .primitives import block_start, cast, dot, dot_precision, gelu, gelu_slope, normalize
 from .project import three
-from .tiles import rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, rank_tile, streaming_tiles
 
 ROW_SPLITS = 16
 
@@ -56,6 +56,7 @@ def _outer_sum(
     narrow_at = rows[:, None] * (BLOCKS * RANK) + block * RANK + ranks[None, :]
 
     acc = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
+    tl.assume(count > 0)  # a loop that may not run gets its wgmma instructions serialised
     for m0 in range(0, count, BLOCK_M):
         row0 = begin + m0
         row_ok = m0 + rows < count
@@ -153,7 +154,7 @@ def factor_grads(
     (rows, width), in_rank, out_rank = call.x.shape, call.down.shape[-1], call.up.shape[-1]
     tiles = streaming_tiles(call.dtype, width, call.out_width, call.block)
     rows_per_split = max(1, ceil_div(rows, ROW_SPLITS * tiles.m)) * tiles.m
-    splits = max(1, ceil_div(rows, rows_per_split))
+    splits = ceil_div(rows, rows_per_split)
     dz = dz if call.prologue == "gelu" else None
     shapes = (
         (call.in_blocks, call.block, in_rank),
@@ -199,6 +200,7 @@ def factor_grads(
             BLOCK_OUT=rank_tile(out_rank, call.dtype),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=ALL_REGISTERS,
         )
     return [
         None if partial is None or like is None else partial.view(-1, *like.shape).sum(0).to(like.dtype)

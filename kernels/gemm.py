@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import Tiles, gemm_candidates, rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, SMALL_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
 
 
 class LowRank(NamedTuple):
@@ -158,5 +158,6 @@ def gemm(
         BLOCK_R=rank_tile(rank, out.dtype) if a is None else 16,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=ALL_REGISTERS if a is None or tiles == SMALL_GEMM else None,
     )
     return out

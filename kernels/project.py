@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import FactCall, FactState, ceil_div
 from .primitives import block_start, cast, dot, dot_precision, gelu, normalize
-from .tiles import rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, rank_tile, streaming_tiles
 
 
 @triton.jit
@@ -180,6 +180,7 @@ def _launch(
         BLOCK_R=min(32, rank_tile(rank, call.dtype)) if prologue != "none" else rank_tile(rank, call.dtype),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=ALL_REGISTERS,
     )
 
 

@@ -13,6 +13,9 @@ class Tiles(NamedTuple):
     stages: int
 
 
+# Left to itself, ptxas spills a few bytes in the light kernels to fit one more block on a multiprocessor.
+ALL_REGISTERS = 255
+
 SMALL_GEMM = Tiles(64, 64, 32, 8, 2)
 DEFAULT_GEMM = Tiles(128, 128, 64, 8, 3)
 
@@ -41,7 +44,7 @@ def gemm_candidates(dtype: torch.dtype, widths: tuple[int, ...], arch: int = 86)
         return [SMALL_GEMM]
     candidates = [DEFAULT_GEMM, Tiles(64, 128, 64, 4, 3)]
     if arch == 90:
-        candidates += [Tiles(128, 256, 64, 8, 3), Tiles(128, 128, 64, 8, 4)]
+        candidates += [Tiles(128, 128, 64, 8, 4), Tiles(64, 256, 64, 8, 4)]
     return candidates
 
 

@@ -1,0 +1,38 @@
+"""FacT and UniAdapter fine-tuning for PyTorch, on fused Triton and C++ kernels."""
+
+from . import nn, ops, reference
+from ._version import __version__
+from .backends import BackendUnavailable, use_backend
+from .checkpoints.adapter import load_adapter, save_adapter
+from .checkpoints.authors import import_checkpoint
+from .checkpoints.format import AdapterError
+from .checkpoints.lora import export_lora
+from .config import FacTConfig, UniAdapterConfig
+from .models.family import Family, PreNorm, register_family
+from .models.lifecycle import apply, disable_adapter, merge, remove_adapter
+from .models.video import VideoBlip, VideoOutput
+
+__all__ = [
+    "AdapterError",
+    "BackendUnavailable",
+    "FacTConfig",
+    "Family",
+    "PreNorm",
+    "UniAdapterConfig",
+    "VideoBlip",
+    "VideoOutput",
+    "__version__",
+    "apply",
+    "disable_adapter",
+    "export_lora",
+    "import_checkpoint",
+    "load_adapter",
+    "merge",
+    "nn",
+    "ops",
+    "reference",
+    "register_family",
+    "remove_adapter",
+    "save_adapter",
+    "use_backend",
+]

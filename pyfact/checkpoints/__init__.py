@@ -1,0 +1,1 @@
+"""Our adapter format, the authors' formats, and LoRA export."""

@@ -1,0 +1,152 @@
+"""The adapter folder on disk: `adapter.json`, and the safetensors file that it names."""
+
+import dataclasses
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._version import __version__
+from ..config import Config, FacTConfig, UniAdapterConfig
+from .files import replacing
+
+FORMAT_VERSION = 1
+DESCRIPTION = "adapter.json"
+MAX_DESCRIPTION_BYTES = 16 * 2**20
+METHODS: dict[str, Callable[..., Config]] = {"fact": FacTConfig, "uniadapter": UniAdapterConfig}
+_TENSOR_FILE = re.compile(r"adapter-[0-9a-f]{8}\.safetensors")
+
+
+class AdapterError(ValueError):
+    """An adapter or checkpoint that cannot be used. The model has not been changed."""
+
+
+@dataclass
+class Stored:
+    """An adapter apart from any model."""
+
+    config: Config
+    tensors: dict[str, Tensor]
+    families: list[str] | None = None
+    base_model: str | None = None
+    base_sample: list[float] | None = None
+    labels: list[str] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    damaged: bool = False  # reported after the names and shapes, whose faults say more
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy(), zlib.crc32(name.encode(), total))  # type: ignore[arg-type]
+    return f"{total:08x}"
+
+
+def write(stored: Stored, folder: Path) -> None:
+    """The tensors get a new name and the description is replaced last, so the folder always holds a whole adapter."""
+    checksum = _checksum(stored.tensors)
+    tensor_file = folder / f"adapter-{checksum}.safetensors"
+    description = {
+        "format": "pyfact",
+        "format_version": FORMAT_VERSION,
+        "written_by": __version__,
+        "method": next(name for name, cls in METHODS.items() if type(stored.config) is cls),
+        "config": dataclasses.asdict(stored.config),
+        "tensors": tensor_file.name,
+        **{name: getattr(stored, name) for name in ("families", "base_model", "base_sample", "labels", "metadata")},
+    }
+    text = json.dumps(description, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / DESCRIPTION) as description_draft:
+        description_draft.write_bytes(text)
+        with replacing(tensor_file) as draft:
+            save_file(stored.tensors, draft, {"crc32": checksum})
+    for file in folder.iterdir():
+        if _TENSOR_FILE.fullmatch(file.name) and file != tensor_file:
+            file.unlink(missing_ok=True)
+
+
+def _locator(source: str | os.PathLike[str]) -> Callable[[str], Path]:
+    """Finds an adapter's files, in a folder or else in a repository on the Hugging Face Hub."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if not (folder / DESCRIPTION).is_file():
+            hint = "; it holds a PEFT adapter, which PEFT loads" if (folder / "adapter_config.json").exists() else ""
+            raise AdapterError(f"{folder} is not a pyfact adapter: it has no {DESCRIPTION}{hint}")
+        return folder.joinpath
+    if folder.exists():
+        raise AdapterError(f"{folder} is a file; give the adapter's folder, or use import_checkpoint for the authors' files")
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) or folder.parent.is_dir():
+        raise FileNotFoundError(f"there is no adapter folder {folder}")
+
+    def download(name: str) -> Path:
+        try:
+            from huggingface_hub import hf_hub_download
+
+            return Path(hf_hub_download(source, name))
+        except Exception as error:  # the client's errors share no base class
+            raise FileNotFoundError(f"{source} is no folder, and the Hub did not give its {name}: {error}") from error
+
+    return download
+
+
+def _field(description: dict[str, Any], name: str, kind: type, item: Any = None, optional: bool = False) -> Any:
+    value = description.get(name)
+    if value is None and optional:
+        return None
+    if not isinstance(value, kind) or (item and not all(isinstance(entry, item) for entry in value)):  # type: ignore[attr-defined]
+        raise ValueError(f"its {name!r} is missing or of the wrong type")
+    return value
+
+
+def _read_description(file: Path) -> tuple[Stored, str]:
+    if file.stat().st_size > MAX_DESCRIPTION_BYTES:
+        raise ValueError(f"it is larger than {MAX_DESCRIPTION_BYTES >> 20} MiB")
+    description = json.loads(file.read_bytes())
+    if not isinstance(description, dict) or description.get("format") != "pyfact":
+        raise ValueError("it was not written by pyfact")
+    version = _field(description, "format_version", int)
+    if version != FORMAT_VERSION:
+        advice = "; it is newer, so upgrade pyfact" if version > FORMAT_VERSION else ""
+        raise ValueError(f"it has format version {version}, and this release reads version {FORMAT_VERSION}{advice}")
+    method, name = _field(description, "method", str), _field(description, "tensors", str)
+    if method not in METHODS:
+        raise ValueError(f"its method {method!r} is unknown")
+    if Path(name).name != name:
+        raise ValueError(f"its tensors must be in the same folder, not at {name!r}")
+    return Stored(
+        METHODS[method](**_field(description, "config", dict)),
+        {},
+        _field(description, "families", list, str),
+        _field(description, "base_model", str, optional=True),
+        _field(description, "base_sample", list, int | float, optional=True),
+        _field(description, "labels", list, str, optional=True),
+        _field(description, "metadata", dict, optional=True) or {},
+    ), name
+
+
+def read(source: str | os.PathLike[str]) -> Stored:
+    locate = _locator(source)
+    file = locate(DESCRIPTION)
+    try:
+        stored, name = _read_description(file)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise AdapterError(f"cannot read {file}: {error}") from error
+    file = locate(name)
+    try:
+        with safe_open(file, "pt") as opened:
+            stored.tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+            checksum = (opened.metadata() or {}).get("crc32")
+    except (SafetensorError, OSError) as error:
+        raise AdapterError(f"cannot read {file}, which is missing or damaged: {error}") from error
+    stored.damaged = checksum is not None and checksum != _checksum(stored.tensors)
+    return stored

@@ -1,0 +1,118 @@
+"""What an adapter is made of. Each config checks itself, and is stored as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .ops import checks
+from .ops.adapter import ACTIVATIONS
+
+FORMATS = ("tt", "tucker", "matrix_batch")
+ROLES = ("q", "k", "v", "o", "gate", "up", "down", "cross_q", "cross_k", "cross_v", "cross_o")
+_RANKS_OF = {"tt": 2, "tucker": 3, "matrix_batch": 1}
+
+
+def _check_size(name: str, value: object, limit: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    checks.check_count(name, value, limit)
+
+
+def _check_flags(config: object, *names: str) -> None:
+    for name in names:
+        if not isinstance(getattr(config, name), bool):
+            raise TypeError(f"{name} must be True or False, not {getattr(config, name)!r}")
+
+
+def _names(field: str, value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = (value,) if isinstance(value, str) else tuple(sorted(value)) if isinstance(value, set) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{field} must be a list of names, not {value!r}")
+    return tuple(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
+class FacTConfig:
+    """All weight updates of a transformer as one factored tensor.
+
+    Attributes:
+        format: "tt", "tucker" or "matrix_batch" (which on q and v is LoRA).
+        rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128.
+        scale: multiplies the update.
+        dropout: acts in rank space.
+        roles: the linears to adapt; None takes all that the model has.
+        towers: the encoders to adapt, such as "vision"; None takes all.
+        head: paths of the modules to train and save with the factors; None finds the task head.
+        fuse_blocks: whether known blocks run with their norms, GELU and residuals fused.
+    """
+
+    format: str = "tt"
+    rank: int | Sequence[int] = 8
+    scale: float = 1.0
+    dropout: float = 0.0
+    roles: Sequence[str] | None = None
+    towers: Sequence[str] | None = None
+    head: Sequence[str] | None = None
+    fuse_blocks: bool = True
+
+    def __post_init__(self) -> None:
+        checks.check_choice("format", self.format, FORMATS)
+        if isinstance(self.rank, list | tuple):
+            object.__setattr__(self, "rank", tuple(self.rank))
+            if len(self.rank) != _RANKS_OF[self.format]:
+                raise ValueError(f"rank must be one number or {_RANKS_OF[self.format]} for {self.format}, got {self.rank}")
+        for rank in self.ranks:
+            _check_size("rank", rank, checks.MAX_RANK)
+        checks.check_number("scale", self.scale)
+        checks.check_dropout(self.dropout)
+        _check_flags(self, "fuse_blocks")
+        for field in ("roles", "towers", "head"):
+            object.__setattr__(self, field, _names(field, getattr(self, field)))
+        if self.roles == () or self.towers == ():
+            raise ValueError("roles and towers must not be empty; None takes all")
+        for role in self.roles or ():
+            checks.check_choice("each of roles", role, ROLES)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.rank if isinstance(self.rank, tuple) else (self.rank,) * _RANKS_OF[self.format]  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class UniAdapterConfig:
+    """One bottleneck adapter per depth, in parallel with the feed-forward layers of every encoder.
+
+    Attributes:
+        bottleneck: from 1 to 1,024.
+        scale: multiplies each branch.
+        activation: "relu" or "gelu".
+        share: False gives three separate adapters, one per modality.
+        query_residual: whether multimodal layers add the text branch of the cross-attention's query.
+        bias, input_norm, cross_norm, kv_rank: the additions of the authors' code: biases, a norm before the
+            down-projection, a norm after the cross-modal branch, and key/value adapters of that rank (0 for none).
+        head: paths of the modules to train and save with the adapters; None finds the task head.
+    """
+
+    bottleneck: int = 512
+    scale: float = 0.1
+    activation: str = "relu"
+    share: bool = True
+    query_residual: bool = True
+    bias: bool = False
+    input_norm: bool = False
+    cross_norm: bool = False
+    kv_rank: int = 0
+    head: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        _check_size("bottleneck", self.bottleneck, checks.MAX_BOTTLENECK)
+        if self.kv_rank != 0:
+            _check_size("kv_rank", self.kv_rank, checks.MAX_BOTTLENECK)
+        checks.check_number("scale", self.scale)
+        checks.check_choice("activation", self.activation, ACTIVATIONS)
+        _check_flags(self, "share", "query_residual", "bias", "input_norm", "cross_norm")
+        object.__setattr__(self, "head", _names("head", self.head))
+
+
+Config = FacTConfig | UniAdapterConfig

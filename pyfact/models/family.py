@@ -1,0 +1,162 @@
+"""How a family of models is described, and how its blocks are found in a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..config import ROLES
+from ..ops import checks
+
+
+@dataclass(frozen=True)
+class PreNorm:
+    """A block that computes h = x + attention(norm1(x)), then h + mlp(norm2(h)). Entries are paths from the block.
+
+    UniAdapter needs the first six. Block fusion also needs the rest.
+    """
+
+    norm1: str
+    attention: str
+    norm2: str
+    mlp: str = "mlp"
+    after_attention: tuple[str, ...] = ()  # what each branch passes before it joins the stream
+    after_mlp: tuple[str, ...] = ()
+    heads: str | None = None
+    attention_scale: str | None = None
+    attention_dropout: str | None = None  # a probability; an nn.Dropout needs no entry
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where the linears of one kind of transformer block are.
+
+    Attributes:
+        name: stored with each adapter, and checked when it is loaded.
+        block: the block's class, or its dotted name.
+        linears: the role of each linear, by its path from the block. A fused linear has a tuple of roles, in the
+            order of its rows. The first one's input width is the block size d. Cross-attention may be absent.
+        tower: the encoder's name in the stored keys.
+        towers: another name for blocks that lie inside a module whose class name starts with the key.
+        heads: attribute names of the task head, on any module above the blocks.
+        embeddings: attribute name of the module that feeds the first block, on any module above the blocks.
+        layout: for UniAdapter and block fusion: a `PreNorm`, or "bert" for blocks with a `feed_forward_chunk`.
+    """
+
+    name: str
+    block: type[nn.Module] | str
+    linears: Mapping[str, str | tuple[str, ...]]
+    tower: str = "vision"
+    towers: Mapping[str, str] = field(default_factory=dict)
+    heads: Sequence[str] = ("classifier", "head")
+    embeddings: str | None = None
+    layout: PreNorm | str | None = None
+
+    def __post_init__(self) -> None:
+        roles = [role for path in self.linears for role in self.roles_of(path)]
+        if not roles or len(set(roles)) < len(roles):
+            raise ValueError(f"linears must name at least one role, and none twice; got {roles}")
+        for role in roles:
+            checks.check_choice("each role in linears", role, ROLES)
+        for tower in (self.tower, *self.towers.values()):
+            if not tower.isidentifier() or tower == "head" or hasattr(nn.Module(), tower):
+                raise ValueError(f"{tower!r} cannot name a tower: use a plain word such as 'vision' or 'text'")
+
+    def roles_of(self, path: str) -> tuple[str, ...]:
+        roles = self.linears[path]
+        return (roles,) if isinstance(roles, str) else tuple(roles)
+
+    @property
+    def block_name(self) -> str:
+        return self.block if isinstance(self.block, str) else class_name(self.block)
+
+    def missing_from(self, block: nn.Module) -> list[str]:
+        required = [path for path in self.linears if not self.roles_of(path)[0].startswith("cross_")]
+        return [path for path in required if find(block, path) is None]
+
+
+class Block(NamedTuple):
+    module: nn.Module
+    path: str
+    family: Family
+    tower: str
+    stage: int
+    layer: int
+    width: int
+    ancestors: list[nn.Module]  # from the model down
+
+
+FAMILIES: list[Family] = []
+USER_FAMILIES: list[Family] = []
+
+
+def register_family(family: Family) -> None:
+    """Teaches `apply` and `load_adapter` another kind of block. A later family takes precedence over earlier ones."""
+    if not isinstance(family, Family):
+        raise TypeError(f"register_family takes a pyfact.Family, not {type(family).__name__}")
+    USER_FAMILIES.insert(0, family)
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def package_of(module: nn.Module) -> str:
+    return type(module).__module__.partition(".")[0]
+
+
+def find(module: nn.Module, path: str) -> Any:
+    try:
+        return attrgetter(path)(module)
+    except AttributeError:
+        return None
+
+
+def weight_of(layer: nn.Module) -> Any:
+    return layer.in_proj_weight if isinstance(layer, nn.MultiheadAttention) else getattr(layer, "weight", None)
+
+
+def _family_of(module: nn.Module, path: str, by_class: Mapping[str, list[Family]]) -> Family | None:
+    candidates = [family for cls in type(module).__mro__ for family in by_class.get(class_name(cls), ())]
+    for family in candidates:
+        if not family.missing_from(module):
+            return family
+    if candidates:
+        missing = ", ".join(candidates[0].missing_from(module))
+        raise ValueError(f"{path} is a {candidates[0].name} block ({type(module).__name__}), but it has no {missing}")
+    return None
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    """Every known block, numbered by tower. A new stage starts wherever the width changes."""
+    by_class: dict[str, list[Family]] = {}
+    for known in (*USER_FAMILIES, *FAMILIES):
+        by_class.setdefault(known.block_name, []).append(known)
+    modules, blocks = dict(model.named_modules()), []
+    last: dict[str, Block] = {}
+    for path, module in modules.items():
+        family = _family_of(module, path, by_class)
+        if family is None:
+            continue
+        steps = path.split(".")
+        ancestors = [modules[".".join(steps[:depth])] for depth in range(len(steps))]
+        names = [cls.__name__ for ancestor in ancestors for cls in type(ancestor).__mro__]
+        towers = [tower for prefix, tower in family.towers.items() if any(name.startswith(prefix) for name in names)]
+        tower, first = towers[0] if towers else family.tower, next(iter(family.linears))
+        weight = weight_of(find(module, first))
+        if weight is None or weight.dim() != 2:
+            raise ValueError(f"{path}.{first} is a {type(find(module, first)).__name__}, not an nn.Linear")
+        before, width = last.get(tower), weight.shape[1]
+        stage, layer = (0, 0) if before is None else (before.stage + (before.width != width), before.layer + 1)
+        last[tower] = Block(module, path, family, tower, stage, layer, width, ancestors)
+        blocks.append(last[tower])
+    if not blocks:
+        looked_for = dict.fromkeys(f"{f.block_name.rpartition('.')[2]} ({f.name})" for f in (*USER_FAMILIES, *FAMILIES))
+        raise ValueError(
+            f"{type(model).__name__} is an unknown architecture: it has no transformer block that pyfact knows. "
+            f"Looked for: {', '.join(looked_for)}. Describe yours with pyfact.register_family."
+        )
+    return blocks

@@ -1,0 +1,89 @@
+"""The one module that owns an adapter's tensors, and remembers how to undo its changes to the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..config import Config
+from ..nn.factors import Switch
+
+ATTRIBUTE = "pyfact"
+
+
+class Holder(nn.Module):
+    """Lives at `model.pyfact`. Its `state_dict` keys are the names in an adapter file."""
+
+    def __init__(self, config: Config, families: list[str]) -> None:
+        super().__init__()
+        self.config, self.families, self.switch = config, families, Switch()
+        self.labels: list[str] | None = None
+        self.metadata: dict[str, Any] = {}
+        # Plain containers: the modules in them belong to the model, and must not be registered here.
+        self.head_paths: dict[str, str] = {}
+        self.original_heads: dict[str, nn.Module] = {}
+        self.original_labels: list[str] | None = None
+        self.was_trainable: list[str] = []
+        self.classes: list[tuple[nn.Module, type]] = []
+        self.overrides: list[tuple[nn.Module, str]] = []
+        self.hooks: list[Any] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        """An `nn.Sequential` model calls all its children."""
+        return x
+
+    def add(self, name: str, module: nn.Module) -> Any:
+        """Registers a module under a dotted name, unless one is there; returns the one that is."""
+        *steps, last = name.split(".")
+        parent: nn.Module = self
+        for step in steps:
+            if not hasattr(parent, step):
+                parent.add_module(step, nn.Module())
+            parent = getattr(parent, step)
+        if not hasattr(parent, last):
+            parent.add_module(last, module)
+        return getattr(parent, last)
+
+    def rebind(self, layer: nn.Module, cls: type, binding: object) -> None:
+        """Changes a layer's class in place, so that its parameters, hooks and outside references all stay."""
+        self.classes.append((layer, type(layer)))
+        layer.__class__, vars(layer)["binding"] = cls, binding
+
+    def override(self, module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+        self.overrides.append((module, method))
+        vars(module)[method] = function
+
+    def undo(self) -> None:
+        for layer, cls in self.classes:
+            layer.__class__ = cls
+            del vars(layer)["binding"]
+        for module, method in self.overrides:
+            vars(module).pop(method, None)
+        for hook in self.hooks:
+            hook.remove()
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DistributedDataParallel and torch.compile."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def find_holder(model: nn.Module) -> tuple[nn.Module, Holder] | None:
+    """The module that `apply` was given, and its holder."""
+    for module in unwrap(model).modules():
+        holder = module._modules.get(ATTRIBUTE)
+        if isinstance(holder, Holder):
+            return module, holder
+    return None
+
+
+def require_holder(model: nn.Module) -> tuple[nn.Module, Holder]:
+    found = find_holder(model)
+    if found is None:
+        raise ValueError(f"this {type(model).__name__} has no adapter: call pyfact.apply or pyfact.load_adapter first")
+    return found

@@ -1,0 +1,132 @@
+"""UniAdapter's layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ..config import UniAdapterConfig
+from ..ops import checks
+from ..ops.frames import check_options
+from .factors import Factors, initialize
+
+MODALITIES = ("visual", "text", "cross")
+
+
+def _projection(like: Tensor, outputs: int, inputs: int, bias: bool, zero: bool) -> Factors:
+    extra = {"bias": ((outputs,), "zeros")} if bias else {}
+    return Factors(like, weight=((outputs, inputs), "zeros" if zero else inputs**-0.5), **extra)
+
+
+def _norm(like: Tensor, width: int) -> Factors:
+    return Factors(like, weight=((width,), "ones"), bias=((width,), "zeros"))
+
+
+def _normalize(x: Tensor, norm: Factors) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], norm["weight"].to(x.dtype), norm["bias"].to(x.dtype))
+
+
+class UniAdapter(nn.Module):
+    """One down-projection, and an up-projection for each of `modalities`. It starts as the identity.
+
+    Cross-modal tokens pass the cross and, if there is one, the text up-projection. `options` are those of
+    `UniAdapterConfig` that concern one layer: activation, bias, input_norm and cross_norm.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        bottleneck: int = 512,
+        scale: float = 0.1,
+        *,
+        modalities: Sequence[str] = MODALITIES,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        _initialize: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        config = UniAdapterConfig(bottleneck, scale, **options)
+        for modality in modalities:
+            checks.check_choice("each of modalities", modality, MODALITIES)
+        like = torch.empty(0, device=device, dtype=dtype)
+        self.scale, self.activation, self.modalities = scale, config.activation, tuple(modalities)
+        self.input_norm = _norm(like, width) if config.input_norm else None
+        self.down = _projection(like, bottleneck, width, config.bias, zero=False)
+        self.up = nn.ModuleDict({name: _projection(like, width, bottleneck, config.bias, zero=True) for name in modalities})
+        self.cross_norm = _norm(like, width) if config.cross_norm and "cross" in modalities else None
+        if _initialize:
+            initialize(self)
+
+    def forward(self, x: Tensor, modality: str, residual: bool | Tensor = True) -> Tensor:
+        """x plus the branch of that modality. `residual` may instead be False, or a tensor to add the branch to."""
+        checks.check_choice("modality", modality, self.modalities)
+        names = ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
+        ups: list[Any] = [self.up[name] for name in names]
+        has_bias, cross_norm = "bias" in self.down.starts, self.cross_norm if modality == "cross" else None
+        if self.input_norm is not None:
+            checks.check_width(x, self.down["weight"].shape[1], "the adapter")
+            x, residual = _normalize(x, self.input_norm), x if residual is True else residual
+        y = ops.uniadapter(
+            x,
+            self.down["weight"],
+            [up.weight for up in ups],
+            down_bias=self.down["bias"] if has_bias else None,
+            up_bias=sum((up.bias for up in ups[1:]), ups[0].bias) if has_bias else None,
+            scale=self.scale if cross_norm is None else 1.0,
+            activation=self.activation,
+            residual=residual if cross_norm is None else False,
+        )
+        if cross_norm is None:
+            return y
+        branch = self.scale * _normalize(y, cross_norm)
+        return branch if residual is False else (x if residual is True else residual) + branch
+
+
+class KeyValueAdapter(nn.Module):
+    """The authors' linear update of the cross-attention keys, or values, of every layer in an encoder."""
+
+    def __init__(self, like: Tensor, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.down = _projection(like, rank, inputs, True, zero=False)
+        self.up = _projection(like, outputs, rank, True, zero=True)
+        self.gain = Factors(like, scale=((1,), "ones"))
+
+    def forward(self, states: Tensor) -> Tensor:
+        for projection in (self.down, self.up):
+            states = F.linear(states, projection["weight"].to(states.dtype), projection["bias"].to(states.dtype))
+        return self.gain["scale"].to(states.dtype) * states
+
+
+class FrameAwareAttention(nn.Module):
+    """`pyfact.ops.pfa` as a layer. It has no parameters."""
+
+    def __init__(self, temperature: float = 1.0, normalize: str = "sum") -> None:
+        super().__init__()
+        check_options(temperature, normalize)
+        self.temperature, self.normalize = temperature, normalize
+
+    def forward(
+        self,
+        frames: Tensor,
+        text_cls: Tensor,
+        mask: Tensor | None = None,
+        *,
+        frame_cls: Tensor | None = None,
+        return_weights: bool = False,
+    ) -> Any:
+        return ops.pfa(
+            frames,
+            text_cls,
+            mask=mask,
+            temperature=self.temperature,
+            frame_cls=frame_cls,
+            normalize=self.normalize,
+            return_weights=return_weights,
+        )
+
+    def extra_repr(self) -> str:
+        return f"temperature={self.temperature}, normalize={self.normalize!r}"

@@ -1,0 +1,121 @@
+"""Launches every Triton kernel with every tile setting, for `gpu_dry_run.py` to compile.
+
+    python tools/gpu_dry_run.py --arch 90 tools/launch_all.py [--wide]
+
+`--wide` crosses more ranks, dtypes and neighbours than the tests have time for.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from triton.runtime import driver
+
+from pyfact.backends import triton as backend
+from pyfact.kernels.calls import AdapterCall, FactCall, PfaCall, ceil_div
+from pyfact.kernels.gemm import LowRank, gemm
+from pyfact.kernels.tiles import gemm_candidates
+
+ROWS = 3  # the row count is not compiled into any kernel
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
+# in, out, weights, prologue
+LAYERS = {"qkv": (1, 3, 3, "layer_norm"), "o": (1, 1, 1, "none"), "up": (1, 4, 1, "layer_norm"), "down": (4, 1, 1, "gelu")}
+
+
+@contextmanager
+def precision(name: str) -> Iterator[torch.dtype]:
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if name == "tf32" else "ieee"
+    yield DTYPES[name]
+
+
+def fact(kind: str, layer: str, rank: int, d: int = 768, lora: bool = False, fused: bool = True) -> None:
+    in_blocks, out_blocks, parts, prologue = LAYERS[layer]
+    with precision(kind) as dtype:
+        x = torch.zeros(ROWS, in_blocks * d, dtype=dtype)
+        weights = [torch.zeros(out_blocks * d // parts, in_blocks * d, dtype=dtype)] * parts
+        down, core, up = torch.zeros(d, rank), torch.zeros(out_blocks, in_blocks, rank, rank), torch.zeros(d, rank)
+        if lora:
+            down, up = torch.zeros(in_blocks, d, out_blocks * rank), torch.zeros(out_blocks, d, in_blocks * rank)
+        keep = torch.ones(ROWS, out_blocks * up.shape[-1], dtype=torch.bool)
+        norm = x[0] if prologue == "layer_norm" else None
+        call = FactCall(x, weights, down, None if lora else core, up, keep, norm, norm, 0.5, prologue, 1e-6)
+        residual = call.new_rows(d) if out_blocks == 1 else None
+        for strategy in ["cublas", "fused"] if fused else ["cublas"]:
+            ys, state = backend.fact_forward(call, [call.new_outputs()[0][0]] * parts, residual, strategy)
+            backend.fact_backward(call, state, ys, [True, True, not lora, True], strategy)
+
+
+def tunable_gemms(arch: int, rank: int = 16) -> None:
+    x, weight, y = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((ROWS, 768), (768, 768), (ROWS, 768)))
+    low_rank = LowRank(x[:, :rank].contiguous(), torch.zeros(768, rank))
+    for tiles in gemm_candidates(x.dtype, (768,), arch):
+        gemm(y, x, weight.T, low_rank=low_rank, bias=y[0], addend=x, tiles=tiles)
+        gemm(y, x, weight, low_rank=low_rank, tiles=tiles)
+
+
+def adapter(kind: str, bottleneck: int, activation: str, d: int = 768) -> None:
+    with precision(kind) as dtype:
+        x, down, up = (torch.zeros(shape, dtype=dtype) for shape in ((ROWS, d), (bottleneck, d), (d, bottleneck)))
+        call = AdapterCall(x, down, up, up[0], x[0], 0.1, activation, True)
+        y, hidden, pre = backend.adapter_forward(call, None, True, "")
+        backend.adapter_backward(call, hidden, pre, y, [True, False, False, False, False], "")
+
+
+def pfa(kind: str, count: int, d: int = 768, projected: bool = False) -> None:
+    frames = torch.zeros(1, count, 197, d, dtype=DTYPES[kind])
+    keys = frames.new_zeros(1, count, 256) if projected else None
+    call = PfaCall(frames, frames.new_zeros(1, 256 if projected else d), keys, torch.ones(1, count).bool(), 1.0, True)
+    out, weights = backend.pfa_forward(call, "")
+    backend.pfa_backward(call, weights, out, weights, [True, True, projected], "")
+
+
+def dense_weight(kind: str, rank: int, d: int = 768) -> None:
+    weight, factor = torch.zeros(3072, 768, dtype=DTYPES[kind]), torch.zeros(d, rank)
+    backend.dense_weight(weight, factor, torch.zeros(ceil_div(3072, d), ceil_div(768, d), rank, rank), factor, 1.0, "")
+
+
+def production(arch: int) -> None:
+    """ViT-B and BLIP in bf16."""
+    for layer in ("qkv", "o", "down"):
+        fact("bf16", layer, 16)
+    tunable_gemms(arch)
+    for bottleneck in (128, 512):
+        adapter("bf16", bottleneck, "relu")
+    pfa("bf16", 8)
+
+
+def other_tiles() -> None:
+    """Every tile setting that `production` leaves out."""
+    fact("fp16", "o", 128)
+    fact("fp16", "up", 32, fused=False)
+    fact("fp32", "up", 8, lora=True)
+    fact("tf32", "down", 64, fused=False)
+    fact("bf16", "o", 3, d=100)
+    for kind, bottleneck in (("fp16", 16), ("fp16", 32), ("bf16", 64), ("fp16", 256), ("fp32", 8), ("tf32", 32), ("fp32", 64), ("fp32", 512)):
+        adapter(kind, bottleneck, "gelu")
+    pfa("fp32", 40, d=100, projected=True)
+    dense_weight("bf16", 24)
+
+
+def wide(arch: int) -> None:
+    for kind, layer, rank in itertools.product(("bf16", "fp32", "tf32"), LAYERS, (4, 24, 32, 128)):
+        fact(kind, layer, rank, d=1024 if rank == 32 else 384 if rank == 4 else 768, lora=rank == 128 and layer != "o")
+    for kind, layer in itertools.product(("fp16", "fp32"), LAYERS):
+        fact(kind, layer, 40, d=101)
+    for rank in (1, 8, 64, 128):
+        tunable_gemms(arch, rank)
+    for kind, bottleneck in itertools.product(("bf16", "tf32"), (1, 48, 63, 100, 192, 1024)):
+        adapter(kind, bottleneck, "gelu", d=101 if bottleneck in (63, 100) else 1024)
+    for kind, count in itertools.product(("fp16", "fp32"), (1, 20)):
+        pfa(kind, count, d=101)
+    dense_weight("fp32", 128, d=101)
+
+
+if __name__ == "__main__":
+    target = driver.active.get_current_target().arch
+    production(target)
+    other_tiles()
+    if "--wide" in sys.argv:
+        wide(target)
