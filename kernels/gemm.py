@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import ALL_REGISTERS, SMALL_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, DEFAULT_GEMM, GELU_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
 
 
 class LowRank(NamedTuple):
@@ -130,6 +130,8 @@ def gemm(
     if a is None:
         tiles = streaming_tiles(out.dtype, columns, block)
     tiles = tiles or gemm_candidates(out.dtype, (inner, columns, block))[0]
+    if activation == "gelu" and tiles == DEFAULT_GEMM:
+        tiles = GELU_GEMM
     gemm_kernel[(ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),)](
         a,
         b,
@@ -158,6 +160,7 @@ def gemm(
         BLOCK_R=rank_tile(rank, out.dtype) if a is None else 16,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        maxnreg=ALL_REGISTERS if a is None or tiles == SMALL_GEMM else None,
+        # The large tiles are best left to ptxas, which fits two blocks on a multiprocessor without spilling.
+        maxnreg=None if tiles.m == 128 and rank % 8 == 0 else ALL_REGISTERS,
     )
     return out

@@ -178,7 +178,7 @@ def _launch(
         BLOCK_M=tiles.m,
         BLOCK_K=tiles.k,
         BLOCK_R=min(32, rank_tile(rank, call.dtype)) if prologue != "none" else rank_tile(rank, call.dtype),
-        num_warps=tiles.warps,
+        num_warps=tiles.warps * (2 if prologue == "gelu" and rank > 16 else 1),
         num_stages=tiles.stages,
         maxnreg=ALL_REGISTERS,
     )

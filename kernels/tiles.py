@@ -13,11 +13,12 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# Left to itself, ptxas spills a few bytes in the light kernels to fit one more block on a multiprocessor.
+# Left to itself, ptxas spills a few bytes to fit one more block on a multiprocessor.
 ALL_REGISTERS = 255
 
-SMALL_GEMM = Tiles(64, 64, 32, 8, 2)
+SMALL_GEMM = Tiles(64, 64, 16, 8, 2)
 DEFAULT_GEMM = Tiles(128, 128, 64, 8, 3)
+GELU_GEMM = Tiles(64, 128, 64, 8, 3)  # erf needs the registers
 
 
 def is_half(dtype: torch.dtype) -> bool:
@@ -53,11 +54,11 @@ def streaming_tiles(dtype: torch.dtype, *widths: int) -> Tiles:
     return Tiles(64, 64, 64, 4, 3) if is_half(dtype) and is_aligned(*widths) else Tiles(32, 32, 32, 4, 2)
 
 
-def bottleneck_tiles(dtype: torch.dtype, width: int, bottleneck: int) -> Tiles | None:
+def bottleneck_tiles(dtype: torch.dtype, width: int, bottleneck: int, activation: str) -> Tiles | None:
     """`n` holds the whole bottleneck; None if that does not fit on chip."""
     n = max(16, power_of_two(bottleneck))
     if not (is_half(dtype) and is_aligned(width, bottleneck)):
         return Tiles(32, n, 32, 8, 2) if n <= 64 else None
     if n <= 128:
         return Tiles(64, n, 64, 4, 3)
-    return Tiles(64, n, 32, 8, 3) if n <= 256 else None
+    return Tiles(64, n, 32, 8, 3) if n <= 256 and activation == "relu" else None

@@ -95,6 +95,7 @@ def other_tiles() -> None:
     fact("bf16", "o", 3, d=100)
     for kind, bottleneck in (("fp16", 16), ("fp16", 32), ("bf16", 64), ("fp16", 256), ("fp32", 8), ("tf32", 32), ("fp32", 64), ("fp32", 512)):
         adapter(kind, bottleneck, "gelu")
+    adapter("fp16", 256, "relu")
     pfa("fp32", 40, d=100, projected=True)
     dense_weight("bf16", 24)
 

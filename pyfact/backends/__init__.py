@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 VARIANTS = {"auto": (), "reference": (), "triton": ("fused", "cublas"), "cpp": ("portable", "avx2", "avx512")}
+WIDENED = "reference:fp32"  # only `auto` takes it: half precision computed in fp32, then rounded
 _MODULES = {"reference": "eager", "triton": "triton", "cpp": "cpp"}
 
 
@@ -91,11 +92,22 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     return _why_not_triton(device, dtype) if family == "triton" else None
 
 
+@functools.cache
+def _emulated_on_cpu(dtype: torch.dtype) -> bool:
+    """Without native support, a half-precision GEMM takes up to a hundred times as long as one in fp32."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return name is not None and not (
+        torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
+
+
 def _automatic(op: str, device: torch.device, dtype: torch.dtype) -> str:
     fused = "cpp" if device.type == "cpu" else "triton"
     # The adapter's GEMMs are Triton's own, and in fp32 those run without tensor cores.
     if fused == "triton" and op == "uniadapter" and dtype == torch.float32:
         return "reference"
+    if fused == "cpp" and op != "pfa" and _emulated_on_cpu(dtype):
+        return WIDENED
     return "reference" if why_not(fused, device, dtype) else fused
 
 

@@ -84,7 +84,7 @@ def adapter_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     residual = call.x if call.add_input else residual
     save_pre = save and call.activation == "gelu"
-    tiles = bottleneck_tiles(call.x.dtype, *call.up.shape)
+    tiles = bottleneck_tiles(call.x.dtype, call.x.shape[1], len(call.down), call.activation)
     hidden, pre = call.new_hidden(save or tiles is None), call.new_hidden(save_pre)
     if tiles is not None:
         y = bottleneck_forward(call, tiles, residual, pre if save_pre else None, hidden if save else None)
@@ -99,7 +99,7 @@ def adapter_backward(
 ) -> list[Tensor | None]:
     dpre, dx = torch.empty_like(hidden), torch.empty_like(dy) if needs[0] else None
     pre = pre if call.activation == "gelu" else hidden
-    tiles = bottleneck_tiles(call.x.dtype, *call.up.shape)
+    tiles = bottleneck_tiles(call.x.dtype, call.x.shape[1], len(call.down), call.activation)
     if tiles is not None:
         bottleneck_backward(call, tiles, dy, pre, dpre, dx)
     else:

@@ -18,7 +18,7 @@ from . import format as adapter_format
 from .format import AdapterError, Stored
 
 
-def _whole(tensor: Any) -> Tensor:
+def whole(tensor: Any) -> Tensor:
     """Gathers a tensor that FSDP has sharded."""
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
@@ -38,7 +38,7 @@ def base_name(model: nn.Module) -> str | None:
 def _base_sample(blocks: Sequence[Block]) -> list[float]:
     """A few frozen weights, to tell apart backbones of the same shape."""
     layers = [find(block.module, next(iter(block.family.linears))) for block in (blocks[0], blocks[-1])]
-    return [float(f"{value:.4g}") for layer in layers for value in _whole(weight_of(layer))[0, :8].tolist()]
+    return [float(f"{value:.4g}") for layer in layers for value in whole(weight_of(layer))[0, :8].tolist()]
 
 
 def save_adapter(
@@ -58,7 +58,7 @@ def save_adapter(
         raise ValueError("cannot save inside disable_adapter, where the model has its original head")
     heads = current_heads(root, holder)
     live = _tensors(holder, heads)
-    tensors = {name: _whole(tensor).to("cpu", copy=True).contiguous() for name, tensor in live.items()}
+    tensors = {name: whole(tensor).to("cpu", copy=True).contiguous() for name, tensor in live.items()}
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"not saving: {_some(broken)} holds NaN or infinity")
     saved = {id(tensor) for tensor in live.values()}

@@ -42,7 +42,7 @@ class Family:
         tower: the encoder's name in the stored keys.
         towers: another name for blocks that lie inside a module whose class name starts with the key.
         heads: attribute names of the task head, on any module above the blocks.
-        embeddings: attribute name of the module that feeds the first block, on any module above the blocks.
+        embeddings: path of the module that feeds the first block, from any module above the blocks.
         layout: for UniAdapter and block fusion: a `PreNorm`, or "bert" for blocks with a `feed_forward_chunk`.
     """
 

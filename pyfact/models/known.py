@@ -112,6 +112,7 @@ BLIP_TEXT = replace(
     block=_hf("blip", "BlipTextLayer", "blip_text"),
     towers={"BlipTextLMHeadModel": "decoder"},
     heads=("itm_head",),
+    embeddings="embeddings.word_embeddings",
     layout="blip",
 )
 

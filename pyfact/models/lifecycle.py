@@ -16,7 +16,7 @@ from ..nn.factors import Binding, initialize
 from . import heads as head_tools
 from .adapter_placement import Site, plan_uniadapter
 from .fact_placement import plan_fact
-from .family import Block, find_blocks, weight_of
+from .family import Block, find, find_blocks, weight_of
 from .holder import ATTRIBUTE, Holder, find_holder, require_holder, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,17 +45,23 @@ class Plan:
             head.requires_grad_(True)
         self.place()
         for block in self.blocks:
-            owners = [a for a in block.ancestors if block.layer == 0 and block.family.embeddings in a._modules]
-            if owners:
-                embeddings = owners[-1].get_submodule(str(block.family.embeddings))
-                holder.hooks.append(embeddings.register_forward_hook(_require_gradient))
+            path = block.family.embeddings if block.layer == 0 else None
+            found = [module for a in block.ancestors if path and isinstance(module := find(a, path), nn.Module)]
+            if found:
+                holder.hooks.append(found[-1].register_forward_hook(_require_gradient))
         model.add_module(ATTRIBUTE, holder.train(model.training))
 
 
-def _require_gradient(module: nn.Module, _: Any, output: Any) -> None:
+def _require_gradient(module: nn.Module, _: Any, output: Any) -> Any:
     """Reentrant checkpointing skips the backward pass of a block none of whose inputs requires a gradient."""
-    if not torch.compiler.is_compiling() and module.training and torch.is_grad_enabled():
-        (output[0] if isinstance(output, tuple) else output).requires_grad_()
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return None
+    # transformers may add a hook like this one, which makes a leaf that BLIP then changes in place. A copy is no leaf.
+    if not module.training and len(module._forward_hooks) == 1:
+        return None
+    if isinstance(output, tuple):
+        return output[0].requires_grad_().clone(), *output[1:]
+    return output.requires_grad_().clone()
 
 
 def current_heads(model: nn.Module, holder: Holder) -> dict[str, nn.Module]:

@@ -5,14 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..backends import WIDENED
 
 _library = torch.library.Library("pyfact", "DEF")
 
 
 def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """A plain op inside an autograd.Function costs a third of what `custom_op` does per call."""
+
+    def run(*args: Any) -> Any:
+        if args[-1] != WIDENED:
+            return kernel(*args)
+        wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args[:-1])
+        return tree_map(lambda out, result: out.copy_(result), fake(*args), kernel(*wide, "reference"))
+
     name = _library.define(schema)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyfact::{name}", fake, lib=_library)
     return getattr(torch.ops.pyfact, name).default
 

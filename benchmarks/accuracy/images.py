@@ -1,0 +1,90 @@
+"""The 1,000-image protocol on Fashion-MNIST: choose on 800 + 200 images, retrain on all 1,000, score test images."""
+
+import argparse
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import pyfact
+from benchmarks.machine import RESULTS
+from pyfact.models.family import find_blocks
+from pyfact.train.classification import classification_task
+from pyfact.train.labelled import Labelled
+from pyfact.train.loop import fit, make_accelerator
+from pyfact.train.settings import Settings
+
+from .common import CLASSES, DEBIAN_FOLDER, RunLog, fashion_mnist
+
+PROMPTS = 4
+# Each method gets two learning rates, a factor of four apart, around its usual one.
+METHODS: dict[str, tuple[Any, float]] = {
+    "TT, rank 8": (pyfact.FacTConfig("tt", 8), 2.5e-3),
+    "Tucker, rank 16": (pyfact.FacTConfig("tucker", 16), 2.5e-3),
+    "LoRA, rank 8, q and v": (pyfact.FacTConfig("matrix_batch", 8, roles=("q", "v")), 1e-3),
+    "Matrix-Batch, rank 2": (pyfact.FacTConfig("matrix_batch", 2), 1e-3),
+    "Adapter, bottleneck 8": (pyfact.UniAdapterConfig(8), 5e-3),
+    "Prompt tuning": ("prompts", 1e-2),
+    "Linear probe": ("probe", 2.5e-3),
+    "Full fine-tuning": ("full", 2.5e-5),
+}
+COMPARED_WITH_REFERENCE = "TT, rank 8"
+
+
+def add_prompts(model: nn.Module) -> None:
+    """Deep visual prompt tuning: each block sees tokens of its own, whose outputs are dropped."""
+
+    def append(block: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return torch.cat([args[0], block.prompts.expand(len(args[0]), -1, -1)], 1), *args[1:]
+
+    for block in find_blocks(model):
+        block.module.prompts = nn.Parameter(nn.init.xavier_uniform_(torch.empty(PROMPTS, block.width)))
+        block.module.register_forward_pre_hook(append)
+        block.module.register_forward_hook(lambda _, args, output: output[:, :-PROMPTS])
+
+
+def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto") -> dict[str, Any]:
+    task = classification_task(settings, data)
+    if not isinstance(method, str):
+        pyfact.apply(task.model, method)
+    elif method != "full":
+        task.model.requires_grad_(False).classifier.requires_grad_(True)
+        if method == "prompts":
+            add_prompts(task.model)
+    trained = sum(p.numel() for name, p in task.model.named_parameters() if p.requires_grad and "classifier" not in name)
+    with pyfact.use_backend(backend):
+        history = fit(make_accelerator("fp32"), task, settings, evaluate_each_epoch=False, quiet=True)
+    return {"accuracy": history[-1]["accuracy"], "lr": settings.lr, "parameters": trained}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
+    parser.add_argument("--out", type=Path, default=RESULTS / "accuracy-images.json")
+    parser.add_argument("--model", default="facebook/dinov2-small")
+    for name, default in {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    log = RunLog(options.out, {name: value for name, value in vars(options).items() if name not in ("data", "out")})
+    images, split = fashion_mnist(options.data, "train", options.train_images), options.train_images * 4 // 5
+    search = Labelled(images[:split], images[split:], CLASSES)
+    final = Labelled(images, fashion_mnist(options.data, "t10k", options.test_images), CLASSES)
+    base = Settings(options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size)
+    for seed in range(options.seeds):
+        for name, (method, lowest) in METHODS.items():
+            trials = [
+                log.run(f"{name}/validation/{lr:g}", functools.partial(train, method, replace(base, lr=lr), search))
+                for lr in (lowest, 4 * lowest)
+            ]
+            settings = replace(base, lr=max(trials, key=lambda trial: trial["accuracy"])["lr"], seed=seed)
+            log.run(f"{name}/test/{seed}", functools.partial(train, method, settings, final))
+            if name == COMPARED_WITH_REFERENCE:
+                on_reference = functools.partial(train, method, settings, final, "reference")
+                log.run(f"{name}, reference back end/test/{seed}", on_reference)
+
+
+if __name__ == "__main__":
+    main()

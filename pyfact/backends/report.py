@@ -1,0 +1,48 @@
+"""What `pyfact info` prints."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+from .. import ops
+from .._version import __version__
+from ..kernels import tuning
+from . import BackendUnavailable, choose, why_not
+
+
+def versions() -> dict[str, str]:
+    found = {"pyfact": __version__, "python": platform.python_version(), "torch": torch.__version__}
+    for package in ("triton", "transformers"):
+        found[package] = next((d.version for d in importlib.metadata.distributions(name=package)), "not installed")
+    return found
+
+
+def _device_lines(device: torch.device) -> list[str]:
+    if device.type == "cuda":
+        winners = len(tuning.stored_table(tuning.table_name(device)))
+        lines = [f"{device}: {torch.cuda.get_device_name(device)}, {winners} tuned shapes"]
+    else:
+        lines = [f"cpu: {platform.machine()}, {torch.get_num_threads()} threads"]
+    for dtype in (torch.float32, torch.bfloat16):
+        taken: dict[str, list[str]] = {}
+        for op in ops.__all__:
+            try:
+                taken.setdefault(choose(op, None, device, dtype), []).append(op)
+            except BackendUnavailable:
+                taken.setdefault("none, as PYFACT_BACKEND cannot serve", []).append(op)
+        lines += [f"  {str(dtype).removeprefix('torch.')}: {name} for {', '.join(names)}" for name, names in taken.items()]
+    for name in ("cpp", "triton"):
+        if reason := why_not(name, device, torch.float32):
+            lines.append(f"  {name} is not available: {reason}")
+        elif name == "cpp":
+            from .cpp import DEFAULT_LEVEL, LEVELS
+
+            lines.append(f"  cpp uses {DEFAULT_LEVEL}; this CPU can run {', '.join(LEVELS)}")
+    return lines
+
+
+def report() -> str:
+    devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    heading = ", ".join(f"{name} {version}" for name, version in versions().items())
+    return "\n".join([heading, *(line for device in devices for line in _device_lines(device))])

@@ -1,0 +1,85 @@
+"""What a run is asked to do."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..config import Config, FacTConfig, UniAdapterConfig
+from ..ops import checks
+
+METHODS = ("tt", "tucker", "matrix_batch", "lora", "uniadapter")
+MAX_IMAGE_SIZE = 2048
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "vtab": {
+        "model": "google/vit-base-patch16-224-in21k",
+        "epochs": 100,
+        "warmup": 0.1,
+        "batch_size": 64,
+        "lr": 1e-3,
+        "weight_decay": 1e-4,
+        "dropout": 0.1,
+        "drop_path": 0.1,
+        "image_size": 224,
+        "imagenet_statistics": True,
+    }
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to the task or the model."""
+
+    model: str | None = None
+    data: str = "digits"
+    eval_data: str | None = None
+    method: str | None = None
+    rank: int | None = None
+    scale: float | None = None
+    dropout: float = 0.0
+    drop_path: float = 0.0
+    epochs: int = 8
+    warmup: float = 0.1  # the share of all steps
+    batch_size: int = 32  # over all processes
+    lr: float | None = None
+    weight_decay: float = 1e-4
+    image_size: int | None = None
+    imagenet_statistics: bool = False
+    frames: int = 8
+    frame_scores: str = "cosine"
+    frame_temperature: float = 1.0
+    rerank: int = 16
+    seed: int = 0
+    precision: str = "auto"
+    shard: bool = False
+
+    def __post_init__(self) -> None:
+        checks.check_choice("method", self.method or "tt", METHODS)
+        checks.check_choice("precision", self.precision, ("auto", "fp32", "bf16"))
+        checks.check_choice("frame scores", self.frame_scores, ("cosine", "dot", "uniform"))
+        checks.check_dropout(self.dropout)
+        checks.check_dropout(self.drop_path)
+        limits = {"epochs": 10**6, "batch_size": 10**6, "image_size": MAX_IMAGE_SIZE, "frames": checks.MAX_FRAMES}
+        for name, limit in limits.items():
+            if getattr(self, name) is not None:
+                checks.check_count(name.replace("_", " "), getattr(self, name), limit)
+        for name in ("lr", "weight_decay", "rerank", "seed"):
+            if not 0 <= (getattr(self, name) or 0) < 2**32:
+                raise ValueError(f"{name.replace('_', ' ')} must be a number from 0 up, got {getattr(self, name)}")
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def adapter_config(self, head: tuple[str, ...] | None = None) -> Config:
+        scale = {} if self.scale is None else {"scale": self.scale}
+        if self.method == "uniadapter":
+            return UniAdapterConfig(64 if self.rank is None else self.rank, head=head, **scale)  # type: ignore[arg-type]
+        kind, roles = ("matrix_batch", ("q", "v")) if self.method == "lora" else (self.method or "tt", None)
+        rank = 8 if self.rank is None else self.rank
+        return FacTConfig(kind, rank, dropout=self.dropout, roles=roles, head=head, **scale)  # type: ignore[arg-type]
+
+
+def make_settings(preset: str | None = None, **given: Any) -> Settings:
+    """The preset's values, overridden by those given that are not None."""
+    if preset is not None:
+        checks.check_choice("preset", preset, list(PRESETS))
+    return Settings(**PRESETS.get(preset or "", {}) | {name: value for name, value in given.items() if value is not None})

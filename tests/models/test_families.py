@@ -1,0 +1,185 @@
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import pyfact
+from pyfact import FacTConfig
+from pyfact.models import family
+from tests import zoo
+from tests.oracle import assert_near
+
+
+def check_against_dense_update(name, config):
+    model = zoo.adapted(name, config)
+    by_hand = zoo.ByHand(zoo.build(name), model)
+    expected, output = by_hand.output(), zoo.run(model)
+    assert not torch.allclose(expected.float(), zoo.run(by_hand.plain), rtol=1e-3)
+    assert_near(output, expected, 2e-5)
+    zoo.assert_same_gradients(zoo.gradients(model, output), zoo.gradients(by_hand, expected), 5e-4)
+    assert_near(zoo.run(pyfact.merge(model)), expected, 2e-5)
+    assert [type(m) for m in model.modules()] == [type(m) for m in by_hand.plain.modules()]
+
+
+@pytest.mark.parametrize("kind, rank", [("tt", (3, 5)), ("tucker", (2, 3, 4)), ("matrix_batch", 2)])
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_equals_a_dense_update(name, kind, rank):
+    check_against_dense_update(name, FacTConfig(kind, rank, scale=0.6))
+
+
+@pytest.mark.parametrize("roles", [("q", "v"), ("o",), ("up", "down")])
+@pytest.mark.parametrize("name", ["vit", "timm_vit", "torchvision_vit", "dinov2_swiglu"])
+@pytest.mark.parametrize("kind", ["tt", "matrix_batch"])
+def test_roles(kind, name, roles):
+    config = FacTConfig(kind, 2, roles=roles)
+    check_against_dense_update(name, config)
+    stored = {key.split(".")[2] for key in zoo.adapted(name, config).pyfact.state_dict() if ".layer" in key}
+    assert stored == set(roles)
+
+
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_apply_changes_no_output_and_no_key(name):
+    model = zoo.build(name)
+    before, keys = zoo.run(model), list(model.state_dict())
+    assert pyfact.apply(model, FacTConfig()) is model
+    assert_near(zoo.run(model), before, 2e-5)
+    assert [key for key in model.state_dict() if not key.startswith("pyfact.")] == keys
+    heads = {key.split(".")[0] for key, p in model.named_parameters() if p.requires_grad} - {"pyfact"}
+    assert heads <= {"classifier", "cls_classifier", "distillation_classifier", "head", "heads", "itm_head"}
+    assert bool(heads) == (name not in ("clip", "siglip", "blip_vqa", "blip_captioning"))
+
+
+@pytest.mark.parametrize("kind, rank, count", [("tt", 16, 61_440), ("tucker", 32, 86_528)])
+def test_vit_b_factor_count(kind, rank, count):
+    with torch.device("meta"):
+        model = pyfact.apply(hf.ViTModel(hf.ViTConfig()), FacTConfig(kind, rank))
+    assert sum(p.numel() for p in model.parameters() if p.requires_grad) == count
+
+
+def test_swin_has_a_factor_pair_per_stage():
+    factors = zoo.adapted("swin", FacTConfig(rank=4)).pyfact.vision
+    assert (factors.stage0.u.shape, factors.stage1.u.shape) == ((16, 4), (32, 4))
+
+
+def test_towers_can_be_chosen():
+    model = zoo.adapted("clip", FacTConfig(towers="vision"))
+    assert [name for name, _ in model.pyfact.named_children()] == ["vision"]
+
+
+def test_a_wrappers_own_head_trains():
+    model = nn.ModuleDict({"backbone": zoo.build("vit").vit, "head": nn.Linear(32, 2)})
+    assert pyfact.apply(model, FacTConfig()).head.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ({"roles": ["gate"]}, "roles names gate, but this model has only"),
+        ({"towers": ["text"]}, "towers names text"),
+        ({"head": ["nothing"]}, "no such module"),
+        ({"head": ["vit"]}, "overlaps"),
+    ],
+)
+def test_a_config_that_does_not_fit_changes_nothing(config, message):
+    model = zoo.build("vit")
+    with pytest.raises(ValueError, match=message):
+        pyfact.apply(model, FacTConfig(**config))
+    assert all(p.requires_grad for p in model.parameters()) and not hasattr(model, "pyfact")
+
+
+def test_unknown_architectures_are_refused():
+    timm = pytest.importorskip("timm")
+    beit = timm.models.Beit(16, 8, embed_dim=32, depth=1, num_heads=2)  # reads qkv.weight
+    for model in (nn.Sequential(nn.Linear(4, 4)), beit, nn.TransformerEncoderLayer(8, 2)):
+        with pytest.raises(ValueError, match=r"unknown architecture.*Looked for: ViTLayer \(vit\)"):
+            pyfact.apply(model, FacTConfig())
+
+
+def test_a_linear_of_another_kind_is_refused():
+    model = zoo.build("timm_vit")
+    nn.utils.parametrizations.weight_norm(model.blocks[1].mlp.fc2)
+    with pytest.raises(ValueError, match="blocks.1.mlp.fc2 is a ParametrizedLinear"):
+        pyfact.apply(model, FacTConfig())
+
+
+@pytest.mark.parametrize("first", [FacTConfig(), pyfact.UniAdapterConfig(4)])
+def test_applying_twice_is_refused(first):
+    model = zoo.adapted("vit", first)
+    for target in (model, model.vit, nn.Sequential(model)):
+        with pytest.raises(ValueError, match="already has an adapter"):
+            pyfact.apply(target, FacTConfig())
+
+
+class Mixer(nn.Module):
+    def __init__(self, reads_weight=False):
+        super().__init__()
+        self.widen, self.narrow, self.reads_weight = nn.Linear(8, 20), nn.Linear(20, 8), reads_weight
+
+    def forward(self, x):
+        return x + self.narrow((x @ self.widen.weight.T if self.reads_weight else self.widen(x)).tanh())
+
+
+@pytest.fixture
+def mixer_family():
+    pyfact.register_family(pyfact.Family("mixer", Mixer, {"widen": "up", "narrow": "down"}))
+    yield
+    family.USER_FAMILIES.clear()
+
+
+def test_a_users_family(mixer_family, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(Mixer(), Mixer())
+
+    model, plain, x = zoo.randomize(pyfact.apply(build(), FacTConfig(rank=2))), build(), torch.randn(5, 8)
+    shared = model.pyfact.vision.stage0
+    for index, block in enumerate(plain):
+        for linear, role in ((block.widen, "up"), (block.narrow, "down")):
+            core = model.pyfact.get_parameter(f"vision.layer{index}.{role}.core")
+            linear.weight.data = zoo.oracle.dense_weight(linear.weight.data, shared.u, shared.v, core)
+    assert_near(model(x), plain(x), 1e-5)
+    pyfact.save_adapter(model, tmp_path)
+    assert_near(pyfact.load_adapter(build(), tmp_path)(x), plain(x), 1e-5)
+
+
+def test_a_parent_that_only_reads_the_weight_is_caught(mixer_family):
+    model = pyfact.apply(nn.Sequential(Mixer(reads_weight=True)), FacTConfig())
+    with pytest.raises(RuntimeError, match="Mixer never called widen"):
+        model(torch.randn(2, 8))
+
+
+def test_merging_into_bf16_reports_the_loss():
+    model = pyfact.apply(zoo.build("vit").bfloat16(), FacTConfig(scale=1e-3))
+    with pytest.warns(UserWarning, match=r"loses \d+% of the update"):
+        pyfact.merge(zoo.randomize(model))
+
+
+@pytest.mark.parametrize("kind", ["tt", "tucker", "matrix_batch"])
+def test_a_layer_on_its_own(kind):
+    linear, x = nn.Linear(10, 25), torch.randn(4, 10)
+    layer = pyfact.nn.FacTLinear.from_linear(linear, FacTConfig(kind, 3))
+    assert_near(layer(x), linear(x), 1e-6)
+    factors = {name.partition(".")[2]: nn.init.normal_(p) for name, p in layer.named_parameters() if p.requires_grad}
+    expected = zoo.oracle.dense_weight(linear.weight, **factors)
+    assert_near(layer.merged_weight(), expected, 1e-5)
+    assert_near(layer(x), nn.functional.linear(x, expected, linear.bias), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: FacTConfig("cp"), "format must be one of"),
+        (lambda: FacTConfig(rank=10**9), "rank must be from 1 to 128"),
+        (lambda: FacTConfig(rank=2.5), "whole number"),
+        (lambda: FacTConfig("tucker", (2, 3)), "one number or 3"),
+        (lambda: FacTConfig(scale=float("nan")), "finite"),
+        (lambda: FacTConfig(dropout=1), "below 1"),
+        (lambda: FacTConfig(roles=["query"]), "each of roles"),
+        (lambda: FacTConfig(roles=[]), "not be empty"),
+        (lambda: pyfact.UniAdapterConfig(10**9), "from 1 to 1,024"),
+        (lambda: pyfact.UniAdapterConfig(share="no"), "True or False"),
+    ],
+)
+def test_configs_check_themselves(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()

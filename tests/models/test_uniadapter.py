@@ -1,0 +1,104 @@
+import pytest
+import torch
+import transformers as hf
+
+import pyfact
+from pyfact import UniAdapterConfig
+from tests import oracle, zoo
+from tests.oracle import assert_near
+
+SERVED = [name for name in zoo.BUILDERS if "swin" not in name]
+
+
+def branch(model, group, depth, x, *ups):
+    adapter = model.pyfact.get_submodule(f"{group}.layer{depth}")
+    return 0.1 * sum((x @ adapter.down.weight.T).relu() @ adapter.up[name].weight.T for name in ups)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_starts_as_the_original_and_can_be_switched_off(name):
+    model = zoo.build(name)
+    before = zoo.run(model)
+    assert_near(zoo.run(pyfact.apply(model, UniAdapterConfig(4))), before, 1e-6)
+    output = zoo.run(zoo.randomize(model))
+    assert not torch.allclose(output, before, rtol=1e-4)
+    assert all(grad is not None and grad.any() for grad in zoo.gradients(model, output).values())
+    with pyfact.disable_adapter(model):
+        assert_near(zoo.run(model), before, 1e-6)
+    assert torch.equal(zoo.run(pyfact.remove_adapter(model)), before)
+
+
+@pytest.mark.parametrize("name", ["vit", "dinov2", "timm_vit_scaled", "torchvision_vit", "bert"])
+def test_on_one_encoder_it_is_the_classic_adapter(name):
+    model, plain = zoo.adapted(name, UniAdapterConfig(4)), zoo.build(name)
+    for block in pyfact.models.family.find_blocks(plain):
+        tap, seen = "intermediate" if name == "bert" else block.family.layout.norm2, []
+        block.module.get_submodule(tap).register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))
+        block.module.register_forward_hook(
+            lambda _, args, out, seen=seen, depth=block.layer: (
+                out + branch(model, "shared", depth, seen.pop(), "text" if name == "bert" else "visual")
+            )
+        )
+    assert_near(zoo.run(model), zoo.run(plain), 1e-5)
+
+
+@pytest.mark.parametrize("share, query_residual", [(True, True), (True, False), (False, True)])
+def test_blip_layers_follow_the_paper(share, query_residual):
+    model = zoo.adapted("blip_vqa", UniAdapterConfig(4, share=share, query_residual=query_residual))
+    plain, x, image = zoo.build("blip_vqa"), torch.randn(2, 5, 32), torch.randn(2, 7, 32)
+    for path in ("text_encoder.encoder.layer.1", "text_decoder.bert.encoder.layer.1"):
+        layer, stock = model.get_submodule(path), plain.get_submodule(path)
+        a = stock.attention(x)[0]
+        c = stock.crossattention(a, encoder_hidden_states=image)[0]
+        text = branch(model, "shared" if share else "text", 1, a, "text")
+        cross = branch(model, "shared", 1, c, "text", "cross") if share else branch(model, "cross", 1, c, "cross")
+        assert_near(layer(x), stock(x) + text, 1e-5)
+        assert_near(layer(x, image), stock(x, image) + cross + query_residual * text, 1e-5)
+
+
+@pytest.mark.parametrize("share, count", [(True, 18_874_368), (False, 28_311_552)])
+def test_blip_base_weight_count(share, count):
+    with torch.device("meta"):
+        model = pyfact.apply(hf.BlipForQuestionAnswering(hf.BlipConfig()), UniAdapterConfig(share=share))
+    assert sum(p.numel() for p in model.parameters() if p.requires_grad) == count
+
+
+@pytest.mark.parametrize("name", ["blip_vqa", "blip_captioning"])
+def test_generate_with_and_without_a_cache(name):
+    model, (pixels, ids, _) = zoo.adapted(name, UniAdapterConfig(4, scale=1.0, kv_rank=2)), zoo.inputs()
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    cached, plain = (
+        torch.stack(model.generate(pixel_values=pixels, input_ids=ids.clone(), use_cache=cache, **options).logits)
+        for cache in (True, False)
+    )
+    assert_near(cached, plain, 1e-5)
+
+
+def test_padding_is_masked():
+    model, (pixels, ids, mask) = zoo.adapted("blip_retrieval", UniAdapterConfig(4)), zoo.inputs()
+    padded = model(ids, pixels, attention_mask=mask).itm_score[:1]
+    assert_near(padded, model(ids[:1, :4], pixels[:1]).itm_score, 1e-5)
+
+
+def test_it_cannot_be_folded(tmp_path):
+    model = zoo.adapted("vit", UniAdapterConfig(4))
+    for fold in (pyfact.merge, lambda model: pyfact.export_lora(model, tmp_path)):
+        with pytest.raises(ValueError, match="non-linear"):
+            fold(model)
+
+
+def test_swin_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"no place in .*SwinLayer"):
+        pyfact.apply(zoo.build("swin"), UniAdapterConfig(4))
+
+
+def test_the_layers_on_their_own():
+    layer, x = pyfact.nn.UniAdapter(12, 5), torch.randn(2, 3, 12)
+    assert torch.equal(layer(x, "cross"), x)
+    ups = {name: torch.nn.init.normal_(up.weight) for name, up in layer.up.items()}
+    assert_near(layer(x, "cross"), oracle.adapter(x, layer.down.weight, up0=ups["text"], up1=ups["cross"]), 1e-5)
+    with pytest.raises(ValueError, match="modality must be one of 'visual', 'text', 'cross'; got 'audio'"):
+        layer(x, "audio")
+    frames, text = torch.randn(2, 3, 4, 6), torch.randn(2, 6)
+    expected = oracle.pfa(frames, text, temperature=2.0, normalize="mean")[0]
+    assert_near(pyfact.nn.FrameAwareAttention(2.0, "mean")(frames, text), expected, 1e-5)
