@@ -48,7 +48,7 @@ def finetune(
     drop_path: Annotated[float | None, Option(help="Stochastic depth in the last block. Default: 0.")] = None,
     epochs: Epochs = None,
     batch_size: BatchSize = None,
-    lr: Annotated[float | None, Option(help="Peak learning rate. Default: 0.005 for classes, 0.001 for text.")] = None,
+    lr: Annotated[float | None, Option(help="Peak learning rate. Default: 0.003 for classes, 0.001 for text.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: 0.0001.")] = None,
     image_size: ImageSize = None,
     frames: Annotated[int, Option(help="Frames taken from each clip.")] = 8,

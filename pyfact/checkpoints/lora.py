@@ -73,6 +73,7 @@ def export_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     others = {f"^{path}": rank for path, rank in ranks.items() if rank != usual}
     config = {
         "peft_type": "LORA",
+        "peft_version": "0.22.0",  # without it, PEFT doubles the out_proj update of an nn.MultiheadAttention
         "base_model_name_or_path": base_name(root),
         "r": usual,
         "lora_alpha": usual,

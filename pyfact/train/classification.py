@@ -14,7 +14,7 @@ from .labelled import Example, Labelled
 from .loop import Metrics, Runner, Task
 from .settings import Settings
 
-DEFAULTS = {"model": "facebook/dinov2-small", "method": "tt", "lr": 5e-3}
+DEFAULTS = {"model": "facebook/dinov2-small", "method": "tt", "lr": 3e-3}
 DIGIT_PATCHES = 4  # the digits are 8 pixels wide, so more patches add little but time
 
 

@@ -112,11 +112,13 @@ def test_the_order_of_precedence_and_the_backward_pass(op, launches, monkeypatch
         function(**inputs)
 
 
-def test_auto_avoids_emulated_bf16(launches, monkeypatch):
+def test_auto_avoids_emulated_bf16(monkeypatch):
     monkeypatch.setattr(backends, "_emulated_on_cpu", lambda dtype: dtype == torch.bfloat16)
+    dtypes, launch = [], backends.launch
+    monkeypatch.setattr(backends, "launch", lambda *args: (dtypes.append(args[3].x.dtype), launch(*args))[1])
     for op in ("tt_linear", "uniadapter"):
         compare(*example(op), "auto", torch.bfloat16)
-    assert launches == [backends.WIDENED] * 4
+    assert dtypes == [torch.float32] * 4
 
 
 class Recorder(TorchDispatchMode):
