@@ -130,7 +130,7 @@ def op_cases(setup: Setup) -> Iterator[Case]:
 
     def case(build: Any, op: str, sweep: dict[str, int] | None = None, **shape: Any) -> Case:
         shape |= sweep or {}
-        name = "-".join([op, *(value if isinstance(value, str) else f"{key}={value}" for key, value in shape.items())])
+        name = "-".join([op, *(value if isinstance(value, str) else f"{key}{value}" for key, value in shape.items())])
         tags = {"op": op, "sweep": next(iter(sweep or [None])), **shape}
         return Case(name, functools.partial(build, setup, **shape), tags, *((5, 7) if sweep else (10, 21)))
 

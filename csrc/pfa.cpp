@@ -4,6 +4,8 @@
 namespace pyfact::PYFACT_LEVEL {
 namespace {
 
+constexpr Index kStreamFrom = 3 << 20;  // floats: with its source, this fills a last-level cache
+
 bool is_real(const Pfa& p, Index frame) { return !p.mask || p.mask[frame]; }
 
 const float* key_of(const Pfa& p, Index frame) {
@@ -50,7 +52,12 @@ void weigh_token(const Pfa& p, Index token, const float* source, float* target) 
     return;
   }
   const float weight = token % p.tokens ? p.weights[frame] : 1;
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { store(target + i, load(source + i, n) * weight, n); });
+  const bool outgrows_cache = p.batch * p.count * p.tokens * width >= kStreamFrom;
+  if (outgrows_cache && width % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 64 == 0) {
+    for (Index i = 0; i < width; i += kLanes) stream(target + i, load(source + i) * weight);
+  } else {
+    for_vectors(width, PYFACT_LANES_BODY(i, n) { store(target + i, load(source + i, n) * weight, n); });
+  }
 }
 
 }  // namespace
@@ -62,6 +69,7 @@ void pfa_forward(const Pfa& p, float* out, int threads) {
   });
   parallel(tokens, threads_for(tokens * p.width, threads), [&](Index, Index begin, Index end) {
     for (Index token = begin; token < end; ++token) weigh_token(p, token, p.frames, out);
+    drain();
   });
 }
 
@@ -77,6 +85,7 @@ void pfa_backward(const Pfa& p, const PfaBackward& io, int threads) {
         partial[thread][frame] += dot(io.dout + at, p.frames + at, p.width);
       if (io.dframes) weigh_token(p, token, io.dout, io.dframes);
     }
+    drain();
   });
   if (!scores_matter) return;
 

@@ -4,6 +4,10 @@
 
 #include <cstring>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "kernels.h"
 
 namespace pyfact::PYFACT_LEVEL {
@@ -40,6 +44,23 @@ PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
     Vec tail = v;
     std::memcpy(p, &tail, n * sizeof(float));
   }
+}
+
+// A store that bypasses the caches, where the CPU has one. `p` must be aligned to a vector; finish with `drain`.
+PYFACT_INLINE void stream(float* p, Vec v) {
+#if defined(__AVX512F__) && PYFACT_LANES == 16
+  _mm512_stream_ps(p, v);
+#elif defined(__AVX__) && PYFACT_LANES == 8
+  _mm256_stream_ps(p, v);
+#else
+  store(p, v);
+#endif
+}
+
+PYFACT_INLINE void drain() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
 }
 
 // Calls body(offset, lanes) along a row. The full vectors get a constant count, so their code has no tail.

@@ -24,11 +24,17 @@ struct Target {
   Index stride;
   const float* addend = nullptr;  // same stride; may be `data` itself
   const float* bias = nullptr;
+
+  PYFACT_INLINE Target moved(Index rows, Index columns) const {
+    const Index by = rows * stride + columns;
+    return {data + by, stride, addend ? addend + by : nullptr, bias ? bias + columns : nullptr};
+  }
 };
 
 template <int Height, int Vectors, bool Full>
 PYFACT_INLINE void micro_kernel(Index inner, Index columns, Left a, const float* b, Index b_stride, Target c) {
   Vec acc[Height][Vectors] = {};
+#pragma GCC unroll 4
   for (Index k = 0; k < inner; ++k, b += b_stride, a.data += a.inner_stride) {
     Vec right[Vectors];
 #pragma GCC unroll 2
@@ -53,22 +59,28 @@ PYFACT_INLINE void micro_kernel(Index inner, Index columns, Left a, const float*
   }
 }
 
+// `Height` rows of `count` panels. Kept out of line: inlined, its row pointers no longer fit in registers.
+template <int Height, int Vectors, bool Full>
+__attribute__((noinline)) void panels(Index count, Index columns, Index inner, Left a, Right b, Target c) {
+  for (; count > 0; --count, b.data += b.panel_stride, c = c.moved(0, kPanel))
+    micro_kernel<Height, Vectors, Full>(inner, columns, a, b.data, b.inner_stride, c);
+}
+
 // `Height` rows of the product, from row `row`.
 template <int Height>
 PYFACT_INLINE void strip(Index row, Index columns, Index inner, Left a, Right b, Target c) {
+  const Index whole = columns / kPanel, left = columns % kPanel;
   a.data += row * a.row_stride;
-  for (Index j = 0; j < columns; j += kPanel, b.data += b.panel_stride) {
-    Index left = columns - j, at = row * c.stride + j;
-    Target tile{c.data + at, c.stride, c.addend ? c.addend + at : nullptr, c.bias ? c.bias + j : nullptr};
-    if (left >= kPanel)
-      micro_kernel<Height, 2, true>(inner, left, a, b.data, b.inner_stride, tile);
-    else if (left > kLanes)
-      micro_kernel<Height, 2, false>(inner, left, a, b.data, b.inner_stride, tile);
-    else if (left == kLanes)
-      micro_kernel<Height, 1, true>(inner, left, a, b.data, b.inner_stride, tile);
-    else
-      micro_kernel<Height, 1, false>(inner, left, a, b.data, b.inner_stride, tile);
-  }
+  if (whole) panels<Height, 2, true>(whole, kPanel, inner, a, b, c.moved(row, 0));
+  if (!left) return;
+  b.data += whole * b.panel_stride;
+  c = c.moved(row, whole * kPanel);
+  if (left > kLanes)
+    panels<Height, 2, false>(1, left, inner, a, b, c);
+  else if (left == kLanes)
+    panels<Height, 1, true>(1, left, inner, a, b, c);
+  else
+    panels<Height, 1, false>(1, left, inner, a, b, c);
 }
 
 // Six rows of two vectors fill the 16 registers of AVX2, with the operands.

@@ -20,6 +20,7 @@ from pyfact.train.settings import Settings
 from .common import CLASSES, DEBIAN_FOLDER, RunLog, fashion_mnist
 
 PROMPTS = 4
+HEAD_GAIN = 50
 # Each method gets two learning rates, a factor of four apart, around its usual one.
 METHODS: dict[str, tuple[Any, float]] = {
     "TT, rank 8": (pyfact.FacTConfig("tt", 8), 2.5e-3),
@@ -50,7 +51,10 @@ def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto"
     task = classification_task(settings, data)
     if not isinstance(method, str):
         pyfact.apply(task.model, method)
-    elif method != "full":
+    elif method == "full":
+        # A rate that suits the backbone leaves a new head almost still; under Adam, this gain raises the head's.
+        task.model.classifier.register_forward_hook(lambda _, args, logits: HEAD_GAIN * logits)
+    else:
         task.model.requires_grad_(False).classifier.requires_grad_(True)
         if method == "prompts":
             add_prompts(task.model)

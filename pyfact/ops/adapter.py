@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import eager
 from ..kernels.calls import AdapterCall
 from . import checks
-from .registry import dense, differentiable_grads, fake_grads, present, register, spread
+from .registry import as_rows, cast, like_rows_of, dense, differentiable_grads, fake_grads, present, register, spread
 
 ACTIVATIONS = ("relu", "gelu")
 
@@ -112,12 +112,13 @@ def uniadapter(
     # Under autocast a wider residual stream keeps its precision, so it is added afterwards.
     stream = x if residual is True else addend
     fused = stream is not None and stream.dtype == dtype
-    addend = addend.reshape(-1, width) if fused and addend is not None else None
+    addend = as_rows(addend) if fused else None
     up = sum(ups[1:], ups[0])
-    inputs = [t if t is None else t.to(dtype) for t in (x.reshape(-1, width), down, up, down_bias, up_bias)]
+    inputs = [cast(tensor, dtype) for tensor in (as_rows(x), down, up, down_bias, up_bias)]
     options = (float(scale), activation, fused and residual is True)
     if torch.is_grad_enabled():
-        y = _Adapter.apply(options, backend, addend, *inputs).view(x.shape)
+        y = _Adapter.apply(options, backend, addend, *inputs)
     else:
-        y = adapter_forward(*inputs, *options, addend, False, backend)[0].view(x.shape)
+        y = adapter_forward(*inputs, *options, addend, False, backend)[0]
+    y = like_rows_of(x, y)
     return y if fused or stream is None else stream + y

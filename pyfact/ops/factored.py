@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import eager
 from ..kernels.calls import FactCall, FactState, ceil_div
 from ..reference import draw_keep
-from .registry import dense, differentiable_grads, fake_grads, present, register, spread
+from .registry import as_rows, cast, like_rows_of, dense, differentiable_grads, fake_grads, present, register, spread
 
 
 class Update(NamedTuple):
@@ -149,12 +149,11 @@ def factored_linear(
     kind, norm_weight, norm_bias, eps = Prologue() if prologue is None else prologue
     if keep is not None:
         scale = scale / (1 - dropout)
-    rows = x.reshape(-1, x.shape[-1])
-    if kind != "layer_norm":  # under autocast a norm still reads its fp32 input
-        rows = rows.to(dtype)
-    if residual is not None:
-        residual = residual.reshape(-1, residual.shape[-1])
-    frozen = [t if t is None else t.to(dtype) for t in (*weights, *biases)]
-    options = (float(scale), kind, float(eps), backend)
-    ys = _FactoredLinear.apply(options, keep, norm_weight, norm_bias, residual, rows, *update, *frozen)
-    return [y.view(*x.shape[:-1], y.shape[1]) for y in ys]
+    rows = as_rows(x, None if kind == "layer_norm" else dtype)  # under autocast a norm still reads its fp32 input
+    residual, options = as_rows(residual), (float(scale), kind, float(eps), backend)
+    weights, biases = [cast(weight, dtype) for weight in weights], [cast(bias, dtype) for bias in biases]
+    if torch.is_grad_enabled():
+        ys = _FactoredLinear.apply(options, keep, norm_weight, norm_bias, residual, rows, *update, *weights, *biases)
+    else:
+        ys = fact_forward(rows, weights, *update, keep, norm_weight, norm_bias, *options[:3], biases, residual, backend)
+    return [like_rows_of(x, y) for y in ys[: len(weights)]]

@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import eager
 from ..kernels.calls import PfaCall, sum_dtype
 from . import checks
-from .registry import dense, differentiable_grads, fake_grads, present, register, spread
+from .registry import cast, dense, differentiable_grads, fake_grads, present, register, spread
 
 NORMALIZATIONS = ("sum", "mean")
 
@@ -112,6 +112,7 @@ def pfa(
     checks.compute_dtype("frames", frames, {}, {"text_cls": text_cls, "frame_cls": frame_cls})
     backend = backends.choose("pfa", backend, frames.device, frames.dtype)
     if frames.dtype == sum_dtype(frames.dtype):  # autocast may have narrowed these two
-        text_cls, frame_cls = text_cls.to(frames.dtype), frame_cls if frame_cls is None else frame_cls.to(frames.dtype)
-    out, weights = _Pfa.apply((float(temperature), normalize == "mean"), backend, frames, text_cls, frame_cls, mask)
+        text_cls, frame_cls = cast(text_cls, frames.dtype), cast(frame_cls, frames.dtype)
+    inputs, options = (frames, text_cls, frame_cls, mask), (float(temperature), normalize == "mean")
+    out, weights = _Pfa.apply(options, backend, *inputs) if torch.is_grad_enabled() else pfa_forward(*inputs, *options, backend)
     return (out.flatten(1, 2), weights.to(frames.dtype)) if return_weights else out.flatten(1, 2)

@@ -28,7 +28,21 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
 
 
 def dense(tensor: Any) -> Any:
-    return None if tensor is None else tensor.resolve_neg().contiguous()
+    return None if tensor is None else tensor.contiguous()
+
+
+def as_rows(tensor: Any, dtype: torch.dtype | None = None) -> Any:
+    """[rows, width], in `dtype` if given. Calls that would change nothing are skipped: small layers notice them."""
+    return cast(tensor if tensor is None or tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1]), dtype)
+
+
+def like_rows_of(x: Tensor, y: Tensor) -> Tensor:
+    """Undoes `as_rows`."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def cast(tensor: Any, dtype: torch.dtype | None) -> Any:
+    return tensor if tensor is None or dtype is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def present(grads: Sequence[Tensor | None]) -> list[Tensor]:

@@ -105,6 +105,7 @@ def finetune(
     record = {"task": kind, "settings": _with_model_path(settings), "preprocess": asdict(task.preprocess)}
     scores = {name: value for name, value in history[-1].items() if name not in _NOT_SCORES}
     metrics = scores | {"trainable_parameters": trainable, "backend": backend_in_use(accelerator, settings)}
+    metrics["processes"] = accelerator.num_processes
     metrics |= {"train_examples": len(task.train_set), "test_examples": len(task.test_set), **record, "history": history}
     _write(accelerator, task, out, record, metrics)
     return metrics

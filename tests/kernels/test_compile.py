@@ -1,0 +1,59 @@
+"""The Triton kernels compile for real GPUs, which the interpreter cannot show."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.oracle import ROOT
+
+pytestmark = pytest.mark.compiles
+
+KERNELS = {
+    "project_kernel",
+    "gemm_kernel",
+    "factor_grads_kernel",
+    "layer_norm_backward_kernel",
+    "dense_weight_kernel",
+    "bottleneck_kernel",
+    "pfa_weights_kernel",
+    "pfa_weigh_kernel",
+    "pfa_scores_backward_kernel",
+}
+
+
+def dry_run(arch, script, *args):
+    """In a process of its own: interpreted and compiled kernels do not mix."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, ROOT / "tools" / "gpu_dry_run.py", "--arch", str(arch), script, *args]
+    return subprocess.run(command, capture_output=True, text=True, env=env | {"PYTHONPATH": str(ROOT)})
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_every_launch_setting_fits(arch):
+    done = dry_run(arch, ROOT / "tools" / "launch_all.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()[1:]]
+    assert {row[0] for row in rows} == KERNELS
+    assert "serialized" not in done.stdout
+    assert any("PRECISION=tf32" in row and row[7] != "-" for row in rows)
+    for row in rows:
+        name, tensor_core, asynchronous, wide_loads = row[0], *row[7:10]
+        if "D=768" in row and "PRECISION=ieee" in row and "BLOCK_K=64" in row and "K=0" not in row:
+            assert (tensor_core, asynchronous, wide_loads) == ("wgmma" if arch == 90 else "mma", "True", "True"), row
+        if name == "pfa_weigh_kernel" and "D=768" in row:
+            assert wide_loads == "True"
+
+
+def test_the_dry_run_can_fail(tmp_path):
+    script = tmp_path / "too_large.py"
+    script.write_text(
+        "import torch\n"
+        "from pyfact.kernels.gemm import gemm\n"
+        "from pyfact.kernels.tiles import Tiles\n"
+        "x = torch.zeros(768, 768).half()\n"
+        "gemm(x, x, x, tiles=Tiles(128, 128, 64, 8, 6))\n"
+    )
+    done = dry_run(86, script)
+    assert done.returncode == 1 and "shared" in done.stdout.splitlines()[-1]

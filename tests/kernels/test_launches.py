@@ -1,0 +1,135 @@
+"""Which kernels run, and how."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pyfact
+from pyfact import ops
+from pyfact.backends import triton as backend
+from pyfact.backends.tune import tune
+from pyfact.kernels import primitives, tuning
+from pyfact.kernels.tiles import Tiles
+from tests import oracle, zoo
+from tests.oracle import GPU, ROOT, compare, fact_inputs
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYFACT_TUNED", str(tmp_path))
+    monkeypatch.setattr(tuning, "COMMITTED", tmp_path / "none")
+    tuning.stored_table.cache_clear()
+    yield tmp_path
+    tuning.stored_table.cache_clear()
+
+
+def test_triton_takes_the_stored_winner(tables, monkeypatch):
+    used, gemm = [], backend.gemm
+    monkeypatch.setattr(backend, "gemm", lambda *args, **rest: (used.append(rest.get("tiles")), gemm(*args, **rest))[1])
+
+    def tiles_used(rows, name="triton"):
+        used.clear()
+        compare(ops.tt_linear, oracle.fact_linear, fact_inputs("tt", (rows,), 32, 32, 32, 8), name, torch.bfloat16)
+        return list(used)
+
+    assert tiles_used(20) == [None, None]
+    turns = iter(range(1000, 0, -1))  # each candidate is timed as faster than the one before
+    lines = list(tune(torch.device(GPU), tables, [32], [20], [16], timer=lambda work: 2.0 ** next(turns)))
+    assert len(lines) == 10
+    winner = tiles_used(20)[0]
+    assert isinstance(winner, Tiles) and tiles_used(31) == [winner, winner]
+    assert tiles_used(33) == tiles_used(20, "triton:cublas") == [None, None]
+
+
+def test_a_damaged_table_is_named(tables):
+    (tables / "some-gpu.json").write_text("[]")
+    with pytest.raises(ValueError, match="some-gpu.json is not a tuning table"):
+        tuning.stored_table("some-gpu.json")
+
+
+def test_triton_follows_torchs_matmul_precision():
+    assert primitives.dot_precision(torch.float32) == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert primitives.dot_precision(torch.float32) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_triton_launch_counts_and_no_host_sync():
+    """On meta tensors, reading any value on the host would raise."""
+    script = """
+from benchmarks import traffic
+for ours, _ in (traffic.linear(4, 1, "fused"), traffic.adapter(128), traffic.pfa()):
+    print(*(name for name, *_ in ours))
+"""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env, cwd=ROOT)
+    expected = ["project gemm project gemm factor_grads", "bottleneck bottleneck cuBLAS cuBLAS", "pfa_weigh"]
+    assert done.stdout.splitlines() == expected, done.stderr
+
+
+def test_the_row_count_is_in_no_kernels_key():
+    from pyfact.kernels import bottleneck, factor_grads, gemm, project
+
+    for kernel in (project.project_kernel, gemm.gemm_kernel, factor_grads.factor_grads_kernel, bottleneck.bottleneck_kernel):
+        assert "M" in (getattr(kernel, "kwargs", None) or vars(kernel))["do_not_specialize"]
+
+
+@pytest.mark.compiles
+def test_make_gpu_rehearsal(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 10
+    assert '"step-vit"' in (tmp_path / "benchmarks" / "results" / "speed-cpu.json").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["triton:fused", "triton:cublas"])
+def test_more_than_two_billion_elements(strategy):
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    inputs = {name: t.cuda().bfloat16() for name, t in fact_inputs("tt", (5,), 256, 256, 256, 8).items()}
+    x = torch.zeros(2**23 + 5, 256, dtype=torch.bfloat16, device="cuda")
+    x[-5:] = inputs["x"]
+    y = ops.tt_linear(**inputs | {"x": x.requires_grad_(), "v": inputs["v"].requires_grad_()}, backend=strategy)
+    dx, dv = torch.autograd.grad(y[-5:].sum(), [x, inputs["v"]])
+    exact = {name: t.detach().double().requires_grad_() for name, t in inputs.items()}
+    expected = oracle.fact_linear(**exact)
+    wanted = expected, *torch.autograd.grad(expected.sum(), [exact["x"], exact["v"]])
+    for actual, value in zip((y[-5:], dx[-5:], dv), wanted, strict=True):
+        oracle.assert_near(actual, value, oracle.TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.gpu
+def test_the_launch_follows_the_tensor():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    inputs = {name: t.to("cuda:1") for name, t in fact_inputs("tt", (50,), 64, 32, 32, 8).items()}
+    with torch.cuda.device(0):
+        y = ops.tt_linear(**inputs, backend="triton")
+    oracle.assert_near(y, oracle.fact_linear(**inputs), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [pyfact.FacTConfig(rank=4), pyfact.UniAdapterConfig(16)])
+def test_a_step_can_be_captured_in_a_cuda_graph(config):
+    model, pixels = zoo.adapted("vit", config).cuda(), zoo.inputs()[0].cuda()
+
+    def step():
+        with pyfact.use_backend("triton"):
+            return torch.autograd.grad(model(pixels).logits.sum(), list(model.pyfact.parameters()))
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    pixels.normal_()
+    graph.replay()
+    for actual, expected in zip(captured, step(), strict=True):
+        oracle.assert_near(actual, expected, 1e-4)

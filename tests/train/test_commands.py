@@ -1,0 +1,173 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+
+from pyfact.checkpoints import format as adapter_format
+from pyfact.train import loop, vtab
+from pyfact.train.language import normalized_answer, recall_at
+from tests.train.conftest import COLOURS, swatch, write_video
+
+
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_bytes())
+
+
+@pytest.mark.parametrize("method", ["tt", "tucker", "matrix_batch", "lora", "uniadapter"])
+def test_finetune_then_predict(method, command, vit, colours, tmp_path):
+    printed = command("finetune", "--model", vit, "--data", colours, "--method", method, "--out", tmp_path, "--batch-size", 8)
+    metrics = metrics_of(tmp_path)
+    assert metrics["accuracy"] == 1 and metrics["history"][-1]["loss"] < metrics["history"][0]["loss"]
+    assert f"images/s, {metrics['backend']} back end" in printed
+    assert Image.open(tmp_path / "curves.png").width > 500 and not (tmp_path / "progress.pt").exists()
+    lines = command("predict", tmp_path, *(colours / colour / "0.png" for colour in COLOURS)).splitlines()
+    assert [line.split("\t")[1] for line in lines] == list(COLOURS)
+
+
+def test_an_earlier_run_is_kept(command, vit, colours, tmp_path):
+    arguments = "finetune", "--model", vit, "--data", colours, "--out", tmp_path, "--epochs"
+    command(*arguments, 1)
+    with pytest.raises(SystemExit, match="holds an earlier run.*--overwrite"):
+        command(*arguments, 2)
+    assert len(metrics_of(tmp_path)["history"]) == 1
+    command(*arguments, 2, "--overwrite")
+    assert len(metrics_of(tmp_path)["history"]) == 2
+
+
+def test_a_killed_run_ends_as_an_unbroken_one(command, vit, colours, tmp_path, monkeypatch):
+    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 4, "--dropout", 0.2, "--drop-path", 0.3, "--out"
+    command(*arguments, tmp_path / "unbroken")
+    train_epoch, seen = loop._train_epoch, []
+
+    def dying(runner, optimizer, settings, epoch, advance):
+        seen.append(epoch)
+        loss = train_epoch(runner, optimizer, settings, epoch, advance)
+        if seen == [0, 1, 2]:
+            raise SystemExit("killed")
+        return loss
+
+    monkeypatch.setattr(loop, "_train_epoch", dying)
+    with pytest.raises(SystemExit, match="killed"):
+        command(*arguments, tmp_path / "broken")
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        command(*arguments, tmp_path / "broken", "--rank", 2)
+    command(*arguments, tmp_path / "broken")
+    assert seen == [0, 1, 2, 2, 3]
+    resumed, unbroken = (adapter_format.read(tmp_path / name).tensors for name in ("broken", "unbroken"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_bad_input_gets_a_message(command, vit, colours, tmp_path):
+    shutil.copytree(colours, tmp_path / "data")
+    (tmp_path / "data" / "red" / "3.png").write_bytes(b"\x89PNG broken")
+    base = "finetune", "--model", vit, "--out", tmp_path / "out", "--data"
+    for arguments, message in [
+        ((*base, tmp_path / "data"), "cannot read the image .*3.png"),
+        ((*base, tmp_path / "nothing"), "there is no folder"),
+        ((*base, colours / "red"), "one sub-folder per class"),
+        ((*base, colours, "--rank", 999), "rank must be from 1 to 128"),
+        ((*base, colours, "--method", "cp"), "method must be one of"),
+        ((*base, colours, "--epochs", 0), "epochs must be from 1"),
+        ((*base, colours, "--image-size", 4), "below this model's patch size"),
+        (("predict", colours, colours / "red" / "0.png"), "not a pyfact adapter"),
+        (("predict", colours, "missing.png"), "missing.png does not exist"),
+    ]:
+        with pytest.raises(SystemExit, match=f"error: .*{message}"):
+            command(*arguments)
+
+
+def test_export(command, vit, colours, tmp_path):
+    peft, image = pytest.importorskip("peft"), colours / "blue" / "1.png"
+    command("finetune", "--model", vit, "--data", colours, "--out", tmp_path / "run")
+    _, label, probability = command("predict", tmp_path / "run", image).split()
+    for target in ("merged", "lora"):
+        command("export", tmp_path / "run", "--to", target, "--out", tmp_path / target)
+    (best, *_) = hf.pipeline("image-classification", str(tmp_path / "merged"))(str(image))
+    assert (best["label"], best["score"]) == (label, pytest.approx(float(probability), abs=1e-3))
+    pixels = torch.randn(2, 3, 16, 16)
+    lora = peft.PeftModel.from_pretrained(hf.AutoModelForImageClassification.from_pretrained(vit), tmp_path / "lora")
+    merged = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(lora(pixels).logits, merged(pixels).logits, rtol=0, atol=1e-4)
+    with pytest.raises(SystemExit, match="is not empty"):
+        command("export", tmp_path / "run", "--to", "lora", "--out", tmp_path / "merged")
+
+
+def test_info(command):
+    assert "float32: cpp for matrix_batch_linear, pfa" in command("info")
+
+
+@pytest.fixture
+def media(tmp_path):
+    """For each colour, an image, a video and a folder of frames."""
+    for colour in COLOURS:
+        swatch(colour).save(tmp_path / f"{colour}.png")
+        write_video(tmp_path / f"{colour}.mp4", [swatch(colour, seed) for seed in range(5)])
+        (tmp_path / colour).mkdir()
+        for index in range(2):
+            swatch(colour, index).save(tmp_path / colour / f"{index}.png")
+    return tmp_path
+
+
+def test_questions(command, blip, media):
+    rows = [f"{colour}{suffix},what colour?,{colour}" for colour in COLOURS for suffix in (".png", ".mp4", "")]
+    (media / "rows.csv").write_text("\n".join(["media,question,answer", *rows]))
+    options = "--data", media / "rows.csv", "--eval-data", media / "rows.csv", "--frames", 3, "--out", media / "run"
+    command("finetune", "--model", blip, *options, "--epochs", 30, "--lr", 0.01, "--scale", 1)
+    assert metrics_of(media / "run")["accuracy"] == 1
+    printed = command("predict", media / "run", media / "blue.mp4", "--question", "what colour?", "--plot", media / "w.png")
+    assert printed.split("\t")[1:] == ["what colour?", "blue\n"] and Image.open(media / "w.png").width > 300
+    with pytest.raises(SystemExit, match="give --question"):
+        command("predict", media / "run", media / "blue.mp4")
+
+
+def test_retrieval(command, blip, media):
+    rows = [
+        {"media": colour + suffix, "caption": f"a {colour} square", "split": "test" if suffix == "" else "train"}
+        for colour in COLOURS
+        for suffix in (".png", ".mp4", "")
+    ]
+    (media / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = "--data", media / "rows.jsonl", "--frames", 3, "--out", media / "run"
+    command("finetune", "--model", blip, *options, "--epochs", 50, "--lr", 0.01, "--scale", 1)
+    assert [metrics_of(media / "run")[f"R@{k}"] for k in (1, 5, 10)] == [1, 1, 1]
+    lines = command("predict", media / "run", media / "red.mp4", "--caption", "a red square", "--caption", "a blue square")
+    right, wrong = (float(line.split("\t")[2]) for line in lines.splitlines())
+    assert right > 0.5 > wrong
+
+
+def test_metrics():
+    scores = torch.tensor([[9.0, 1, 1, 1, 1, 1], [5, 4, 3, 2, 1, 0], [1, 1, 1, 0, 0, 0], [5, 4, 3, 2, 1, 0]])
+    relevant = torch.nn.functional.one_hot(torch.tensor([0, 4, 0, 5])).bool()
+    assert recall_at(scores, relevant) == {"R@1": 0.25, "R@5": 0.75, "R@10": 1}
+    assert [normalized_answer(text) for text in ("The Dog.", "A", "?")] == ["dog", "a", "?"]
+
+
+def test_the_vtab_average_is_over_groups():
+    scores = {"cifar": 0.9, "oxford_iiit_pet": 0.7, "eurosat": 0.5, "clevr_count": 0.2, "mine": 0.0}
+    summary = vtab.summarize({name: {"accuracy": score, "rank": 8, "scale": 1.0} for name, score in scores.items()})
+    assert summary["average"] == pytest.approx(0.5)
+    assert "covers 4 of the 19" in vtab.format_table(summary)
+
+
+def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
+    lists = {"train800": range(6), "val200": range(6, 8), "train800val200": range(8), "test": range(8, 11)}
+    for task in ("dtd", "kitti"):
+        (tmp_path / task).mkdir()
+        for name, indices in lists.items():
+            lines = [f"{colours / colour / f'{i}.png'} {label}" for label, colour in enumerate(COLOURS) for i in indices]
+            (tmp_path / task / f"{name}.txt").write_text("\n".join(lines))
+    out, runs, finetune = tmp_path / "out", [], vtab.finetune
+    monkeypatch.setattr(vtab, "finetune", lambda *args, **rest: (runs.append(args[1]), finetune(*args, **rest))[1])
+    arguments = "vtab", tmp_path, "--model", vit, "--epochs", 2, "--image-size", 16, "--scale", 0.1, "--scale", 10, "--out", out
+    assert "average of the group means" in command(*arguments) and len(runs) == 6
+    search = {scale: metrics_of(out / "dtd" / "search" / f"rank8-scale{scale}") for scale in (0.1, 10)}
+    final = metrics_of(out / "dtd")
+    assert [(m["train_examples"], m["test_examples"]) for m in (search[10], final)] == [(18, 6), (24, 9)]
+    assert final["settings"]["scale"] == max(search, key=lambda scale: search[scale]["accuracy"])
+    assert (final["settings"]["dropout"], final["settings"]["drop_path"], final["settings"]["lr"]) == (0.1, 0.1, 1e-3)
+    (out / "kitti" / "metrics.json").unlink()
+    command(*arguments, "--overwrite")
+    assert runs[6:] == [out / "kitti"]
