@@ -63,7 +63,8 @@ def _claim(out: Path, settings: Settings, examples: Sequence[Any], overwrite: bo
     return progress
 
 
-def _with_model_path(settings: Settings) -> dict[str, Any]:
+def recorded(settings: Settings) -> dict[str, Any]:
+    """The settings as they are stored: a local model by its full path, so that `predict` finds it from anywhere."""
     folder = Path(str(settings.model))
     return asdict(settings) | ({"model": str(folder.resolve())} if folder.is_dir() else {})
 
@@ -102,7 +103,7 @@ def finetune(
     accelerator.wait_for_everyone()
     history = fit(accelerator, task, settings, progress_file=progress, evaluate_each_epoch=evaluate_each_epoch)
 
-    record = {"task": kind, "settings": _with_model_path(settings), "preprocess": asdict(task.preprocess)}
+    record = {"task": kind, "settings": recorded(settings), "preprocess": asdict(task.preprocess)}
     scores = {name: value for name, value in history[-1].items() if name not in _NOT_SCORES}
     metrics = scores | {"trainable_parameters": trainable, "backend": backend_in_use(accelerator, settings)}
     metrics["processes"] = accelerator.num_processes

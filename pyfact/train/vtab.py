@@ -4,12 +4,13 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .finetune import METRICS, finetune, write_json
+from .classification import DEFAULTS
+from .finetune import METRICS, finetune, recorded, write_json
 from .labelled import Labelled, vtab_lists
 from .settings import Settings
 
@@ -70,18 +71,16 @@ def _score(settings: Settings, data: Labelled, out: Path, overwrite: bool) -> fl
     """The accuracy of one run, from its folder if it has finished before."""
     if (out / METRICS).exists():
         earlier = json.loads((out / METRICS).read_bytes())
-        if earlier.get("request") == asdict(settings):
+        if earlier["settings"] == recorded(settings):
             return earlier["accuracy"]
-    metrics = finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)
-    write_json(out / METRICS, metrics | {"request": asdict(settings)})
-    return metrics["accuracy"]
+    return finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)["accuracy"]
 
 
 def run_task(
     settings: Settings, task: Path, out: Path, scales: Sequence[float], ranks: Sequence[int], overwrite: bool
 ) -> dict[str, Any]:
     search, final = vtab_lists(task, "train800", "val200"), vtab_lists(task, "train800val200", "test")
-    settings, trials = replace(settings, data=str(task.resolve())), {}
+    settings, trials = replace(settings, data=str(task.resolve())).with_defaults(**DEFAULTS), {}
     for rank, scale in itertools.product(ranks, scales):
         folder = out / "search" / f"rank{rank}-scale{scale:g}"
         try:

@@ -66,3 +66,8 @@ def test_huge_scores(backend, dtype):
     out.backward(torch.ones_like(out))
     assert weights.tolist() == [[0, 1, 0]]
     assert out.isfinite().all() and frames.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("backend", CPU_LEVELS)
+def test_a_batch_that_is_streamed_past_the_cache(backend):
+    compare(ops.pfa, oracle.pfa, pfa_inputs(3, 8, 197, 768), backend, mask=ragged(3, 8), return_weights=False)

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test test-oldest lint bench report gpu accuracy sanitize mutate
+
+demo: $(INSTALLED)
+	$(BIN)/pyfact finetune --out runs/demo --overwrite
+	$(BIN)/pyfact predict runs/demo runs/demo/example.png
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The oldest supported versions, in an environment of their own.
+test-oldest:
+	test -x .venv/oldest/bin/python || $(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/python -m pip install -e ".[train,dev]" "torch==2.11.*" "transformers==5.17.*" "numpy<2.4"
+	.venv/oldest/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/pytest benchmarks --benchmark-columns=median,rounds $(ARGS)
+	$(BIN)/python -m benchmarks.report
+
+report: $(INSTALLED)
+	$(BIN)/python -m benchmarks.report
+
+# Runs in the environment as it is: no network and no install.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+accuracy: $(INSTALLED)
+	$(BIN)/python -m benchmarks.accuracy.images $(ARGS)
+	$(BIN)/python -m benchmarks.accuracy.questions $(ARGS)
+	$(BIN)/python -m benchmarks.report
+
+sanitize: $(INSTALLED)
+	$(BIN)/python tools/sanitize.py
+
+mutate: $(INSTALLED)
+	$(BIN)/python tools/mutate.py
+
+$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -e ".[train,dev]"
+	touch $@

@@ -1,0 +1,23 @@
+"""Runs the C++ kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC.
+
+The portable level is built with 16 lanes here, so the AVX-512 level's tiling is tested on any CPU.
+"""
+
+import subprocess
+import sys
+
+from scratch_copy import build, python, scratch_copy
+
+
+def library(name: str) -> str:
+    return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+
+
+if __name__ == "__main__":
+    with scratch_copy() as copy:
+        setup = copy / "setup.py"
+        setup.write_text(setup.read_text().replace('"-DPYFACT_LANES=4"', '"-DPYFACT_LANES=16"'))
+        build(copy, "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize=nonnull-attribute")
+        env = {"LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
+        chosen = "(cpp or threads or extension) and not fullgraph and not opcheck and not import"
+        sys.exit(python(copy, "-m", "pytest", "-q", "-s", "tests/ops", "tests/kernels/test_extension.py", "-k", chosen, **env))
