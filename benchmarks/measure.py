@@ -137,7 +137,9 @@ class Race:
             check(self.rivals, setup)
         once = {name: seconds_of(rival, setup.device, 1) for name, rival in self.rivals.items()}
         self.repeats = 1 if setup.tiny else max(1, round(0.01 / once[OURS]))
-        self.rounds = 1 if setup.tiny else max(case.least_rounds, round(case.seconds / sum(once.values()) / self.repeats))
+        self.rounds = (
+            1 if setup.tiny else max(case.least_rounds, round(case.seconds / sum(once.values()) / self.repeats))
+        )
         self.times: dict[str, list[float]] = {name: [] for name in self.rivals}
 
     def run_round(self) -> None:

@@ -159,6 +159,8 @@ def caption_scoring(setup: Setup, layers: int) -> dict[str, Rival]:
 
 def model_cases(setup: Setup) -> Iterator[Case]:
     layers = 12 if setup.device == "cuda" else 2
-    yield Case("step-vit", functools.partial(vit_step, setup), {"op": "step", "model": "ViT-B, TT rank 16"}, 5, 9)
+    yield Case("step-vit", functools.partial(vit_step, setup), {"op": "step", "model": "ViT-B, TT rank 16"}, 5, 15)
     yield Case("step-blip", functools.partial(blip_step, setup), {"op": "step", "model": "BLIP, bottleneck 512"}, 5, 5)
-    yield Case("captions", functools.partial(caption_scoring, setup, layers), {"op": "captions", "layers": layers}, 5, 3)
+    yield Case(
+        "captions", functools.partial(caption_scoring, setup, layers), {"op": "captions", "layers": layers}, 5, 3
+    )

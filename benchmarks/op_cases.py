@@ -18,13 +18,20 @@ LAYERS = {"o": (1, 1), "qkv": (3, 1), "up": (4, 1), "down": (1, 4)}  # blocks ou
 
 
 def contenders(
-    setup: Setup, op: str, call: Callable[[Any], Tensor], inputs: Sequence[Tensor], upstream: Tensor | None, addmm: Any = None
+    setup: Setup,
+    op: str,
+    call: Callable[[Any], Tensor],
+    inputs: Sequence[Tensor],
+    upstream: Tensor | None,
+    addmm: Any = None,
 ) -> dict[str, Rival]:
     """`call` applies one implementation of the op. All are checked against the eager twin."""
     twin = getattr(reference, op)
     eager = Rival(lambda: call(twin), inputs, upstream=upstream)
     functions = {OURS: getattr(ops, op), "compiled": setup.compile(twin)} | ({"addmm": addmm} if addmm else {})
-    rivals = {name: Rival(functools.partial(call, f), inputs, eager, upstream=upstream) for name, f in functions.items()}
+    rivals = {
+        name: Rival(functools.partial(call, f), inputs, eager, upstream=upstream) for name, f in functions.items()
+    }
     return rivals | {"eager": eager}
 
 
@@ -32,7 +39,9 @@ class _Accumulated(torch.autograd.Function):
     """y = x W^T + b + h V^T, with h = keep * (x U core): the most that torch's own GEMMs can do."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, keep: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, keep: Tensor
+    ) -> Tensor:
         t = (x.view(-1, len(u)) @ u).view(len(x), -1)
         h = (t @ core).mul_(keep)
         y = F.linear(x, weight, bias)
@@ -50,7 +59,9 @@ class _Accumulated(torch.autograd.Function):
         return dx, None, None, x.view(-1, len(u)).T @ dt, t.T @ g, blocks.T @ h.view(-1, v.shape[1]), None
 
 
-def accumulated_linear(x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, *p: Tensor, **_: Any) -> Tensor:
+def accumulated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, *p: Tensor, **_: Any
+) -> Tensor:
     core = reference.tucker_core(core, *p).to(x.dtype) if p else core
     matrix = core.permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
     keep = reference.draw_keep((len(x), matrix.shape[1]), DROPOUT, x.device)
@@ -85,7 +96,11 @@ def linear(setup: Setup, kind: str, layer: str, rows: int, width: int, rank: int
     x, dy = setup.random(rows, inputs, trained=True), setup.random(rows, outputs)
     frozen = _parameter(setup, outputs, inputs, fan_in=inputs, trained=False), _parameter(setup, outputs, trained=False)
     factors = _factors(setup, kind, LAYERS[layer], width, rank)
-    addmm = functools.partial(ops.matrix_batch_linear, backend="reference") if kind == "matrix_batch" else accumulated_linear
+    addmm = (
+        functools.partial(ops.matrix_batch_linear, backend="reference")
+        if kind == "matrix_batch"
+        else accumulated_linear
+    )
 
     def call(op: Any) -> Tensor:
         return op(x, *frozen, *factors, dropout=DROPOUT, training=True)
@@ -99,13 +114,19 @@ def linear(setup: Setup, kind: str, layer: str, rows: int, width: int, rank: int
 
 def dense_weight(setup: Setup, kind: str, width: int, rank: int) -> dict[str, Rival]:
     weight, factors = setup.random(4 * width, width), _factors(setup, kind, LAYERS["up"], width, rank)
-    return {FLOOR: Rival(lambda: weight * 0.5), **contenders(setup, f"{kind}_weight", lambda op: op(weight, *factors), (), None)}
+    return {
+        FLOOR: Rival(lambda: weight * 0.5),
+        **contenders(setup, f"{kind}_weight", lambda op: op(weight, *factors), (), None),
+    }
 
 
 def adapter(setup: Setup, rows: int, width: int, rank: int) -> dict[str, Rival]:
     """Cross-modal: two up-projections."""
     x, dy = setup.random(rows, width, trained=True), setup.random(rows, width)
-    down, ups = _parameter(setup, rank, width, fan_in=width), [_parameter(setup, width, rank, fan_in=rank) for _ in range(2)]
+    down, ups = (
+        _parameter(setup, rank, width, fan_in=width),
+        [_parameter(setup, width, rank, fan_in=rank) for _ in range(2)],
+    )
     addmm = functools.partial(ops.uniadapter, backend="reference")
     return {
         FLOOR: Rival(lambda: x @ down.T @ ups[0].T, [x, down, ups[0]], upstream=dy),
@@ -114,7 +135,10 @@ def adapter(setup: Setup, rows: int, width: int, rank: int) -> dict[str, Rival]:
 
 
 def pfa(setup: Setup, clips: int, tokens: int, width: int, backward: bool) -> dict[str, Rival]:
-    frames, text = setup.random(clips, 8, tokens, width, trained=True), setup.random(clips, width, fan_in=width, trained=True)
+    frames, text = (
+        setup.random(clips, 8, tokens, width, trained=True),
+        setup.random(clips, width, fan_in=width, trained=True),
+    )
     upstream = setup.random(clips, 8 * tokens, width)
     return {
         FLOOR: Rival(lambda: (frames * 0.5).flatten(1, 2), [frames] * backward, upstream=upstream),

@@ -34,7 +34,9 @@ def label(case: Results) -> str:
     else:
         name = f"{FORMATS[case['kind']]} dense weight" if case["op"] == "weight" else f"Step: {case['model']}"
     sweep = case.get("sweep")
-    return name if not sweep or name.endswith(str(case[sweep])) and sweep == "rank" else f"{name}, {sweep} {case[sweep]:,}"
+    return (
+        name if not sweep or name.endswith(str(case[sweep])) and sweep == "rank" else f"{name}, {sweep} {case[sweep]:,}"
+    )
 
 
 def times(cases: Sequence[Results]) -> str:
@@ -51,7 +53,10 @@ def times(cases: Sequence[Results]) -> str:
 
 def memory(cases: Sequence[Results]) -> str:
     rows = [
-        [f"{label(case)}: {what}", *(f"{case['rivals'][n][key] / 1e6:,.0f}" if n in case["rivals"] else "" for n in (FLOOR, *RIVALS))]
+        [
+            f"{label(case)}: {what}",
+            *(f"{case['rivals'][n][key] / 1e6:,.0f}" if n in case["rivals"] else "" for n in (FLOOR, *RIVALS)),
+        ]
         for case in cases
         for what, key in (("saved", "saved_bytes"), ("peak", "peak_bytes"))
     ]
@@ -66,9 +71,17 @@ def hardware(results: Results) -> str:
 def speed_section(results: Results) -> str:
     cases = list(results["cases"].values())
     parts = [f"{hardware(results)}; {results['dtype'].removeprefix('torch.')}, batch {results['batch']}."]
-    parts += ["Time as a multiple of the floor's:", times([c for c in cases if c["op"] != "captions" and not c.get("sweep")])]
+    parts += [
+        "Time as a multiple of the floor's:",
+        times([c for c in cases if c["op"] != "captions" and not c.get("sweep")]),
+    ]
     parts += ["The sweeps, each of which changes one size:", times([c for c in cases if c.get("sweep")])]
-    scaled = [c for c in cases if c["op"] == "step" or (c.get("layer") == "o" and c["kind"] == "tt" and c["sweep"] in (None, "rows") and c["rows"] > 197)]
+    scaled = [
+        c
+        for c in cases
+        if c["op"] == "step"
+        or (c.get("layer") == "o" and c["kind"] == "tt" and c["sweep"] in (None, "rows") and c["rows"] > 197)
+    ]
     parts += ["Activations saved for the backward pass, and peak memory beyond weights and inputs:", memory(scaled)]
     for case in (c for c in cases if c["op"] == "captions"):
         peaks = [case["rivals"][name]["peak_bytes"] / 1e6 for name in (OURS, "unfolded")]
@@ -90,7 +103,12 @@ def plot_speed(results: Results) -> None:
         bars = axes.barh(list(RIVALS.values()), [measure(name) for name in RIVALS], color=list(COLOURS.values()))
         axes.bar_label(bars, fmt="%.2f×", padding=3)
         axes.axvline(1, color="black", linewidth=1, linestyle=":")
-        axes.set(title=title, xlabel="multiple of the frozen model's", xlim=(0, 1.15 * max(map(measure, RIVALS))), ylim=(4.6, -0.6))
+        axes.set(
+            title=title,
+            xlabel="multiple of the frozen model's",
+            xlim=(0, 1.15 * max(map(measure, RIVALS))),
+            ylim=(4.6, -0.6),
+        )
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{step['model']}, batch {results['batch']}, on {results['device']}", fontsize=10)
     figure.savefig(DOCS / "speed.png", dpi=110)
@@ -149,7 +167,11 @@ def main() -> None:
         fill("performance.md", device, speed_section(results) if results else None)
     if with_step := [results for results in speeds.values() if results and "step-vit" in results["cases"]]:
         plot_speed(with_step[0])
-    fill("performance.md", "counts", table(["work", "MB per launch", "bytes / floor", "operations / floor"], traffic.rows()))
+    fill(
+        "performance.md",
+        "counts",
+        table(["work", "MB per launch", "bytes / floor", "operations / floor"], traffic.rows()),
+    )
     if images := load("accuracy-images"):
         groups = by_method(images, r"(.*)/test/\d+")
         fill("accuracy.md", "images", f"{accuracy_table(groups)}\n\n{hardware(images)}.")
@@ -157,7 +179,11 @@ def main() -> None:
     questions = load("accuracy-questions")
     for part in ("images", "clips"):
         groups = by_method(questions, rf"{part}/(.*)/\d+") if questions else {}
-        fill("accuracy.md", f"questions on {part}", f"{accuracy_table(groups)}\n\n{hardware(questions)}." if questions and groups else None)
+        fill(
+            "accuracy.md",
+            f"questions on {part}",
+            f"{accuracy_table(groups)}\n\n{hardware(questions)}." if questions and groups else None,
+        )
 
 
 if __name__ == "__main__":

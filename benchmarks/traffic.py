@@ -35,7 +35,9 @@ def count(work: Callable[[], object]) -> Launches:
 
     def launched(kernel: Any, *args: Any, **given: Any) -> None:
         arrays = {id(arg): arg.nbytes for arg in args if isinstance(arg, Tensor)}
-        launches.append((kernel.__name__.removesuffix("_kernel"), sum(arrays.values()), _operations(kernel.__name__, given)))
+        launches.append(
+            (kernel.__name__.removesuffix("_kernel"), sum(arrays.values()), _operations(kernel.__name__, given))
+        )
 
     class Gemms(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

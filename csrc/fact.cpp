@@ -58,7 +58,7 @@ class OuterSums {
     float* staged = staged_[thread];
     for (Index i = 0; i < rows; ++i) std::memcpy(staged + i * padded_, narrow + i * narrow_stride, rank_ * sizeof(float));
     float* sums = sums_[thread] + (count_ == 1 ? 0 : n) * height_ * padded_;
-    multiply(height, padded_, rows, {wide, 1, wide_stride}, {staged, padded_, kPanel}, {sums, padded_, sums});
+    add_outer(rows, height, wide, wide_stride, staged, padded_, sums);
   }
 
   void write(float* out) const {

@@ -15,7 +15,7 @@ namespace pyfact::PYFACT_LEVEL {
 constexpr Index kLanes = PYFACT_LANES;
 
 using Vec = float __attribute__((vector_size(4 * PYFACT_LANES)));
-using IntVec = std::int32_t __attribute__((vector_size(4 * PYFACT_LANES)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * PYFACT_LANES)));
 
 #define PYFACT_INLINE inline __attribute__((always_inline))
 
@@ -84,15 +84,15 @@ PYFACT_INLINE Vec first_lanes(Vec v, Index n) {
   return v;
 }
 
-// exp(x) for x <= 0. It is zero below -40, which keeps slow denormals out of the products.
-PYFACT_INLINE Vec exp_negative(Vec x) {
+// 2^x for x <= 0. It levels off at 2^-60, which keeps slow denormals out of the products.
+// Both polynomials here are taken in pairs of terms: their latency, not their count, bounds the speed.
+PYFACT_INLINE Vec exp2_negative(Vec x) {
   const float round = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  Vec shifted = x * 1.44269504f + round;
-  Vec n = shifted - round;
-  Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Vec series = 1.f + r * (1.f + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-  Vec power = (Vec)(((((IntVec)shifted & 255) + 127) & 255) << 23);
-  return x > -40.f ? series * power : Vec{};
+  x = x > -60.f ? x : splat(-60.f);
+  const Vec shifted = x + round, f = x - (shifted - round), f2 = f * f;
+  const Vec high = 9.61812911e-3f + f * 1.33335581e-3f + f2 * 1.54035304e-4f;
+  const Vec series = 1.f + f * 0.693147181f + f2 * (0.240226507f + f * 0.0555041087f + f2 * high);
+  return (Vec)((Bits)series + ((Bits)shifted << 23));
 }
 
 struct Gelu {
@@ -101,12 +101,12 @@ struct Gelu {
 
 // erf by Abramowitz and Stegun 7.1.26 (error 1.5e-7), whose exponential is also the normal density's.
 PYFACT_INLINE Gelu gelu(Vec x) {
-  Vec t = 1.f / (1.f + (0.3275911f * 0.70710678f) * (Vec)((IntVec)x & 0x7fffffff));
-  Vec bell = exp_negative(-0.5f * x * x);
-  Vec fit = 0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f)));
-  Vec tail = bell * t * fit;
-  Vec cdf = x > 0.f ? 1.f - tail : tail;
-  return {x * cdf, cdf + 0.39894228f * x * bell};
+  const Vec size = (Vec)((Bits)x & 0x7fffffff);
+  const Vec t = 1.f / (1.f + (0.3275911f * 0.70710678f) * size), t2 = t * t;
+  const Vec bell = exp2_negative(-0.72134752f * x * x);
+  const Vec fit = 0.127414796f - t * 0.142248368f + t2 * (0.7107068705f - t * 0.7265760135f + t2 * 0.5307027145f);
+  const Vec tail = bell * (t * fit);
+  return {(x > 0.f ? x : Vec{}) - size * tail, (x > 0.f ? 1.f - tail : tail) + 0.39894228f * x * bell};
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

@@ -1,4 +1,4 @@
-// The register-blocked product behind every rank-wide step: c = addend + bias + a b.
+// The register-blocked products behind every rank-wide step: c = addend + bias + a b, and sums of outer products.
 #pragma once
 
 #include "parallel.h"
@@ -31,32 +31,36 @@ struct Target {
   }
 };
 
+#define PYFACT_EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; ++index)
+
+// acc += a b. `Ahead` is how far past `a` to prefetch, for an operand that is read across its rows.
+template <int Ahead, int Height, int Vectors>
+PYFACT_INLINE void accumulate(Vec (&acc)[Height][Vectors], Index inner, Left a, const float* b, Index b_stride) {
+#pragma GCC unroll 4
+  for (Index k = 0; k < inner; ++k, b += b_stride, a.data += a.inner_stride) {
+    if (Ahead) __builtin_prefetch(a.data + Ahead);
+    Vec right[Vectors];
+    PYFACT_EACH(j, Vectors) right[j] = load(b + j * kLanes);
+    PYFACT_EACH(i, Height) {
+      Vec left = splat(a.data[i * a.row_stride]);
+      PYFACT_EACH(j, Vectors) acc[i][j] += left * right[j];
+    }
+  }
+}
+
 template <int Height, int Vectors, bool Full>
 PYFACT_INLINE void micro_kernel(Index inner, Index columns, Left a, const float* b, Index b_stride, Target c) {
   Vec acc[Height][Vectors] = {};
-#pragma GCC unroll 4
-  for (Index k = 0; k < inner; ++k, b += b_stride, a.data += a.inner_stride) {
-    Vec right[Vectors];
-#pragma GCC unroll 2
-    for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes);
-#pragma GCC unroll 8
-    for (int i = 0; i < Height; ++i) {
-      Vec left = splat(a.data[i * a.row_stride]);
-#pragma GCC unroll 2
-      for (int j = 0; j < Vectors; ++j) acc[i][j] += left * right[j];
+  Index lanes[Vectors];
+  PYFACT_EACH(j, Vectors) lanes[j] = Full ? kLanes : columns - j * kLanes;
+  if (c.addend)
+    PYFACT_EACH(i, Height) PYFACT_EACH(j, Vectors) acc[i][j] = load(c.addend + i * c.stride + j * kLanes, lanes[j]);
+  if (c.bias) PYFACT_EACH(j, Vectors) {
+      const Vec bias = load(c.bias + j * kLanes, lanes[j]);
+      PYFACT_EACH(i, Height) acc[i][j] += bias;
     }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 2
-    for (int j = 0; j < Vectors; ++j) {
-      Index lanes = Full ? kLanes : columns - j * kLanes, at = i * c.stride + j * kLanes;
-      Vec value = acc[i][j];
-      if (c.bias) value += load(c.bias + j * kLanes, lanes);
-      if (c.addend) value += load(c.addend + at, lanes);
-      store(c.data + at, value, lanes);
-    }
-  }
+  accumulate<0>(acc, inner, a, b, b_stride);
+  PYFACT_EACH(i, Height) PYFACT_EACH(j, Vectors) store(c.data + i * c.stride + j * kLanes, acc[i][j], lanes[j]);
 }
 
 // `Height` rows of `count` panels. Kept out of line: inlined, its row pointers no longer fit in registers.
@@ -88,6 +92,33 @@ inline void multiply(Index rows, Index columns, Index inner, Left a, Right b, Ta
   Index row = 0;
   for (; row + 6 <= rows; row += 6) strip<6>(row, columns, inner, a, b, c);
   for (; row < rows; ++row) strip<1>(row, columns, inner, a, b, c);
+}
+
+template <int Height, int Vectors>
+PYFACT_INLINE void outer_strip(Index rows, const float* wide, Index stride, const float* narrow, Index padded, float* sums) {
+  Vec acc[Height][Vectors] = {};
+  accumulate<24>(acc, rows, {wide, 1, stride}, narrow, padded);
+  PYFACT_EACH(i, Height) PYFACT_EACH(j, Vectors) {
+    float* sum = sums + i * padded + j * kLanes;
+    store(sum, load(sum) + acc[i][j]);
+  }
+}
+
+template <int Height, int Vectors>
+__attribute__((noinline)) void outer_panel(Index rows, Index columns, const float* wide, Index stride,
+                                           const float* narrow, Index padded, float* sums) {
+  Index i = 0;
+  for (; i + Height <= columns; i += Height)
+    outer_strip<Height, Vectors>(rows, wide + i, stride, narrow, padded, sums + i * padded);
+  for (; i < columns; ++i) outer_strip<1, Vectors>(rows, wide + i, stride, narrow, padded, sums + i * padded);
+}
+
+// sums[columns, padded] += wide[rows, columns]^T narrow[rows, padded], where `padded` is whole vectors.
+inline void add_outer(Index rows, Index columns, const float* wide, Index stride, const float* narrow, Index padded,
+                      float* sums) {
+  Index j = 0;
+  for (; j + kPanel <= padded; j += kPanel) outer_panel<6, 2>(rows, columns, wide, stride, narrow + j, padded, sums + j);
+  if (j < padded) outer_panel<8, 1>(rows, columns, wide, stride, narrow + j, padded, sums + j);
 }
 
 // `count` right operands of [inner, columns], each panel contiguous. at(n, k, j) gives their entries.

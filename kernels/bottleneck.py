@@ -108,5 +108,7 @@ def bottleneck_forward(
     return y
 
 
-def bottleneck_backward(call: AdapterCall, tiles: Tiles, dy: Tensor, pre: Tensor, dpre: Tensor, dx: Tensor | None) -> None:
+def bottleneck_backward(
+    call: AdapterCall, tiles: Tiles, dy: Tensor, pre: Tensor, dpre: Tensor, dx: Tensor | None
+) -> None:
     _launch(call, tiles, True, dy, call.up, call.down, None, None, dy if call.add_input else None, pre, dpre, dx)

@@ -80,7 +80,9 @@ def _outer_sum(
             acc = dot(tl.trans(z), narrow, acc, PRECISION)
     if partial_ptr is not None:
         partial_ptr += (split * BLOCKS + block).to(tl.int64) * (D * RANK)
-        tl.store(partial_ptr + (cols[:, None] * RANK + ranks[None, :]), acc, (cols < D)[:, None] & (ranks < RANK)[None, :])
+        tl.store(
+            partial_ptr + (cols[:, None] * RANK + ranks[None, :]), acc, (cols < D)[:, None] & (ranks < RANK)[None, :]
+        )
 
 
 @triton.jit(do_not_specialize=["M", "rows_per_split"])

@@ -75,7 +75,9 @@ def pfa_weights_kernel(
     tl.debug_barrier()
     every = tl.arange(0, 1024)
     all_scores = tl.load(weights_ptr + first + every, every < count, 0.0)
-    tl.store(weights_ptr + first + every, _softmax(all_scores, _real(mask_ptr, first, every, count), MEAN), every < count)
+    tl.store(
+        weights_ptr + first + every, _softmax(all_scores, _real(mask_ptr, first, every, count), MEAN), every < count
+    )
 
 
 @triton.jit(do_not_specialize=["count"])

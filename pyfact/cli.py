@@ -35,10 +35,12 @@ def _is_main_process() -> bool:
 @app.command()
 def finetune(
     model: Annotated[
-        str | None, Option(help="A Hub id or a folder. Default: facebook/dinov2-small, or Salesforce/blip-vqa-base for text.")
+        str | None,
+        Option(help="A Hub id or a folder. Default: facebook/dinov2-small, or Salesforce/blip-vqa-base for text."),
     ] = None,
     data: Annotated[
-        str, Option(help="digits, a folder of class folders, a VTAB-1K task, or a .csv or .jsonl of questions or captions.")
+        str,
+        Option(help="digits, a folder of class folders, a VTAB-1K task, or a .csv or .jsonl of questions or captions."),
     ] = "digits",
     eval_data: Annotated[str | None, Option(help="Evaluate on this, instead of a split of --data.")] = None,
     method: Method = None,
@@ -99,7 +101,9 @@ def vtab(
 @app.command()
 def predict(
     adapter: Adapter,
-    files: Annotated[list[Path], Argument(metavar="IMAGE...", help="Images; for text also videos or folders of frames.")],
+    files: Annotated[
+        list[Path], Argument(metavar="IMAGE...", help="Images; for text also videos or folders of frames.")
+    ],
     question: Annotated[list[str] | None, Option(help="For a question-answering adapter. It may be repeated.")] = None,
     caption: Annotated[list[str] | None, Option(help="For a retrieval adapter. It may be repeated.")] = None,
     plot: Annotated[Path | None, Option(help="Draw each clip's frames with their weights into this image.")] = None,
@@ -117,7 +121,9 @@ def predict(
         for file, label, probability in trained.classify(files):
             print(f"{file}\t{label}\t{probability:.4f}")
         return
-    flag, texts, other = ("--question", question, caption) if trained.kind == "questions" else ("--caption", caption, question)
+    flag, texts, other = (
+        ("--question", question, caption) if trained.kind == "questions" else ("--caption", caption, question)
+    )
     if not texts or other:
         raise ValueError(f"{adapter} was trained for {trained.kind}: give {flag}, and only that")
     readings = []
@@ -149,7 +155,9 @@ def export(
 @app.command()
 def tune(
     width: Annotated[list[int] | None, Option(min=16, help="Model widths. Default: 384, 768, 1024.")] = None,
-    rows: Annotated[list[int] | None, Option(min=1, help="Tokens per batch. Default: 1576, 6304, 12608, 25216.")] = None,
+    rows: Annotated[
+        list[int] | None, Option(min=1, help="Tokens per batch. Default: 1576, 6304, 12608, 25216.")
+    ] = None,
     rank: Annotated[list[int] | None, Option(min=1, max=128, help="Default: 16, which covers 1 to 16.")] = None,
 ) -> None:
     """Time the GEMM strategies and tiles on this GPU, and store the winners for the auto back end."""

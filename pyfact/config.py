@@ -61,7 +61,9 @@ class FacTConfig:
         if isinstance(self.rank, list | tuple):
             object.__setattr__(self, "rank", tuple(self.rank))
             if len(self.rank) != _RANKS_OF[self.format]:
-                raise ValueError(f"rank must be one number or {_RANKS_OF[self.format]} for {self.format}, got {self.rank}")
+                raise ValueError(
+                    f"rank must be one number or {_RANKS_OF[self.format]} for {self.format}, got {self.rank}"
+                )
         for rank in self.ranks:
             _check_size("rank", rank, checks.MAX_RANK)
         checks.check_number("scale", self.scale)

@@ -141,7 +141,9 @@ def compare(op, oracle, inputs, backend, dtype=torch.float32, *, frozen=(), fp32
     options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
     given = {name: t for name, t in inputs.items() if t is not None}
     ours = {
-        name: arrange(t.to(device, torch.float32 if name in fp32 else dtype)).detach().requires_grad_(name not in frozen)
+        name: arrange(t.to(device, torch.float32 if name in fp32 else dtype))
+        .detach()
+        .requires_grad_(name not in frozen)
         for name, t in given.items()
     }
     exact = {name: t.detach().double().clone().requires_grad_(t.requires_grad) for name, t in ours.items()}

@@ -158,7 +158,9 @@ class ByHand:
 
     def output(self):
         plain, config = copy.deepcopy(self.plain).double(), self.model.pyfact.config
-        self.leaves = {n: p.detach().double().requires_grad_() for n, p in self.model.named_parameters() if p.requires_grad}
+        self.leaves = {
+            n: p.detach().double().requires_grad_() for n, p in self.model.named_parameters() if p.requires_grad
+        }
         weights, layers, stages = {n: p for n, p in self.leaves.items() if not n.startswith("pyfact.")}, {}, {}
         for name, weight in plain.named_parameters():
             roles = next((roles for ending, roles in ROLE_BY_NAME if name.endswith(ending)), None)

@@ -21,7 +21,12 @@ from pyfact.kernels.tiles import gemm_candidates
 ROWS = 3  # the row count is not compiled into any kernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
 # in, out, weights, prologue
-LAYERS = {"qkv": (1, 3, 3, "layer_norm"), "o": (1, 1, 1, "none"), "up": (1, 4, 1, "layer_norm"), "down": (4, 1, 1, "gelu")}
+LAYERS = {
+    "qkv": (1, 3, 3, "layer_norm"),
+    "o": (1, 1, 1, "none"),
+    "up": (1, 4, 1, "layer_norm"),
+    "down": (4, 1, 1, "gelu"),
+}
 
 
 @contextmanager
@@ -93,7 +98,16 @@ def other_tiles() -> None:
     fact("fp32", "up", 8, lora=True)
     fact("tf32", "down", 64, fused=False)
     fact("bf16", "o", 3, d=100)
-    for kind, bottleneck in (("fp16", 16), ("fp16", 32), ("bf16", 64), ("fp16", 256), ("fp32", 8), ("tf32", 32), ("fp32", 64), ("fp32", 512)):
+    for kind, bottleneck in (
+        ("fp16", 16),
+        ("fp16", 32),
+        ("bf16", 64),
+        ("fp16", 256),
+        ("fp32", 8),
+        ("tf32", 32),
+        ("fp32", 64),
+        ("fp32", 512),
+    ):
         adapter(kind, bottleneck, "gelu")
     adapter("fp16", 256, "relu")
     pfa("fp32", 40, d=100, projected=True)

@@ -21,7 +21,9 @@ def scratch_copy() -> Iterator[Path]:
 
 def python(copy: Path, *args: str, quiet: bool = False, **env: str) -> int:
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
-    return subprocess.run([sys.executable, *args], cwd=copy, env=os.environ | {"PATH": path} | env, capture_output=quiet).returncode
+    return subprocess.run(
+        [sys.executable, *args], cwd=copy, env=os.environ | {"PATH": path} | env, capture_output=quiet
+    ).returncode
 
 
 def build(copy: Path, flags: str = "") -> None:

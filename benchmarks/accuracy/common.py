@@ -21,7 +21,9 @@ def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Imag
     """The first images of "train" or "t10k". The data is Zalando Research's, under the MIT licence."""
     files = [folder / f"{split}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
     if not all(file.is_file() for file in files):
-        raise SystemExit(f"{files[0]} or its labels are missing: install Debian's dataset-fashion-mnist, or pass --data")
+        raise SystemExit(
+            f"{files[0]} or its labels are missing: install Debian's dataset-fashion-mnist, or pass --data"
+        )
     images = np.frombuffer(gzip.decompress(files[0].read_bytes()), np.uint8, offset=16).reshape(-1, 28, 28)
     labels = np.frombuffer(gzip.decompress(files[1].read_bytes()), np.uint8, offset=8)
     return [(Image.fromarray(image), CLASSES[label]) for image, label in zip(images[:count], labels, strict=False)]
@@ -30,7 +32,9 @@ def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Imag
 class RunLog:
     def __init__(self, file: Path, protocol: dict[str, Any]) -> None:
         self.file = file
-        self.content = json.loads(file.read_bytes()) if file.exists() else {**describe(), "protocol": protocol, "runs": {}}
+        self.content = (
+            json.loads(file.read_bytes()) if file.exists() else {**describe(), "protocol": protocol, "runs": {}}
+        )
         if self.content["protocol"] != protocol:
             raise SystemExit(f"{file} holds runs of another protocol; pass another --out")
 

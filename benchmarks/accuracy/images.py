@@ -58,7 +58,9 @@ def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto"
         task.model.requires_grad_(False).classifier.requires_grad_(True)
         if method == "prompts":
             add_prompts(task.model)
-    trained = sum(p.numel() for name, p in task.model.named_parameters() if p.requires_grad and "classifier" not in name)
+    trained = sum(
+        p.numel() for name, p in task.model.named_parameters() if p.requires_grad and "classifier" not in name
+    )
     with pyfact.use_backend(backend):
         history = fit(make_accelerator("fp32"), task, settings, evaluate_each_epoch=False, quiet=True)
     return {"accuracy": history[-1]["accuracy"], "lr": settings.lr, "parameters": trained}

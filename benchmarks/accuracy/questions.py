@@ -44,13 +44,18 @@ def questions(images: Sequence[Any], distractors: Sequence[Any] = ()) -> list[Ro
     return rows
 
 
-def measure(config: pyfact.UniAdapterConfig | None, settings: Settings, train: list[Row], test: list[Row]) -> dict[str, Any]:
+def measure(
+    config: pyfact.UniAdapterConfig | None, settings: Settings, train: list[Row], test: list[Row]
+) -> dict[str, Any]:
     accelerator, task = make_accelerator("fp32"), Questions(settings, train, test)
     if config is None:
         return task.to(accelerator.device).eval().evaluate(Runner(accelerator, task, task, BATCH)) | {"parameters": 0}
     pyfact.apply(task.model, config)
     history = fit(accelerator, task, settings, evaluate_each_epoch=False, quiet=True)
-    return {"accuracy": history[-1]["accuracy"], "parameters": sum(p.numel() for p in task.parameters() if p.requires_grad)}
+    return {
+        "accuracy": history[-1]["accuracy"],
+        "parameters": sum(p.numel() for p in task.parameters() if p.requires_grad),
+    }
 
 
 def main() -> None:
@@ -58,7 +63,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
     parser.add_argument("--out", type=Path, default=RESULTS / "accuracy-questions.json")
     parser.add_argument("--model", default=DEFAULTS["model"])
-    sizes = {"image-size": 64, "epochs": 1, "train-images": 480, "test-images": 320, "train-clips": 320, "test-clips": 160}
+    sizes = {
+        "image-size": 64,
+        "epochs": 1,
+        "train-images": 480,
+        "test-images": 320,
+        "train-clips": 320,
+        "test-clips": 160,
+    }
     for name, default in (sizes | {"seeds": 3}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

@@ -115,7 +115,9 @@ def adapter_backward(
 
 def _pfa(call: PfaCall, weights: Tensor) -> Any:
     arrays = map(_array, (call.frames, call.keys, call.text, call.mask))
-    return extension.Pfa(*call.frames.shape, call.text.shape[1], *arrays, 1 / call.temperature, call.mean, _array(weights))
+    return extension.Pfa(
+        *call.frames.shape, call.text.shape[1], *arrays, 1 / call.temperature, call.mean, _array(weights)
+    )
 
 
 def pfa_forward(call: PfaCall, variant: str) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,9 @@ def _device_lines(device: torch.device) -> list[str]:
                 taken.setdefault(choose(op, None, device, dtype), []).append(op)
             except BackendUnavailable:
                 taken.setdefault("none, as PYFACT_BACKEND cannot serve", []).append(op)
-        lines += [f"  {str(dtype).removeprefix('torch.')}: {name} for {', '.join(names)}" for name, names in taken.items()]
+        lines += [
+            f"  {str(dtype).removeprefix('torch.')}: {name} for {', '.join(names)}" for name, names in taken.items()
+        ]
     for name in ("cpp", "triton"):
         if reason := why_not(name, device, torch.float32):
             lines.append(f"  {name} is not available: {reason}")

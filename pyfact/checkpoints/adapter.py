@@ -63,10 +63,14 @@ def save_adapter(
         raise ValueError(f"not saving: {_some(broken)} holds NaN or infinity")
     saved = {id(tensor) for tensor in live.values()}
     if others := [name for name, p in root.named_parameters() if p.requires_grad and id(p) not in saved]:
-        warnings.warn(f"trainable, but in neither the adapter nor its head, so not saved: {_some(others)}", stacklevel=2)
+        warnings.warn(
+            f"trainable, but in neither the adapter nor its head, so not saved: {_some(others)}", stacklevel=2
+        )
     if labels is not None and len(labels) != head_tools.class_count(heads):
         raise ValueError(f"{len(labels)} labels were given, but the head has {head_tools.class_count(heads)} classes")
-    names = head_tools.read_labels(root, holder.head_paths) or holder.labels if labels is None else list(map(str, labels))
+    names = (
+        head_tools.read_labels(root, holder.head_paths) or holder.labels if labels is None else list(map(str, labels))
+    )
     sample = _base_sample(find_blocks(root))
     extra = holder.metadata if metadata is None else dict(metadata)
     sharded = is_sharded(root)
@@ -137,7 +141,9 @@ def install(model: nn.Module, stored: Stored, source: object, check_base: bool =
         heads = {name: head_tools.resized(name, head, shapes) for name, head in current_heads(root, holder).items()}
         _check_tensors(stored, _tensors(holder, heads))
         if stored.labels is not None and len(stored.labels) != head_tools.class_count(heads):
-            raise ValueError(f"it has {len(stored.labels)} labels for a head of {head_tools.class_count(heads)} classes")
+            raise ValueError(
+                f"it has {len(stored.labels)} labels for a head of {head_tools.class_count(heads)} classes"
+            )
         if check_base:
             _check_base(stored, root, blocks)
     except ValueError as error:

@@ -47,7 +47,9 @@ def _fact(state: dict[str, Tensor], model: nn.Module, scale: float) -> Stored:
     u, v = state.pop("FacTu.weight").T, state.pop("FacTv.weight")
     rank, tensors = u.shape[1], {"vision.stage0.u": u, "vision.stage0.v": v}
     for layer in range(sum(key.endswith("attn.q_FacTs.weight") for key in state)):
-        cores = {role: state.pop(f"blocks.{layer}.{name}_FacTs.weight").T[None, None] for role, name in _ATTENTION.items()}
+        cores = {
+            role: state.pop(f"blocks.{layer}.{name}_FacTs.weight").T[None, None] for role, name in _ATTENTION.items()
+        }
         cores["up"] = state.pop(f"blocks.{layer}.mlp.fc1_FacTs.weight").unflatten(0, (-1, 1, rank)).mT
         cores["down"] = state.pop(f"blocks.{layer}.mlp.fc2_FacTs.weight").T.unflatten(0, (1, -1, rank))
         tensors |= {f"vision.layer{layer}.{role}.core": core for role, core in cores.items()}
@@ -88,7 +90,9 @@ def _read(file: str | os.PathLike[str]) -> dict[str, Tensor]:
     state = loaded.get("model", loaded) if isinstance(loaded, Mapping) else None
     if not isinstance(state, Mapping):
         raise AdapterError(f"{file} holds a {type(loaded).__name__}, not a dict of tensors")
-    return {str(key).removeprefix("module."): value.float() for key, value in state.items() if isinstance(value, Tensor)}
+    return {
+        str(key).removeprefix("module."): value.float() for key, value in state.items() if isinstance(value, Tensor)
+    }
 
 
 def import_checkpoint(model: Model, file: str | os.PathLike[str], *, scale: float | None = None) -> Model:

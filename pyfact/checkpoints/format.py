@@ -84,7 +84,9 @@ def _locator(source: str | os.PathLike[str]) -> Callable[[str], Path]:
             raise AdapterError(f"{folder} is not a pyfact adapter: it has no {DESCRIPTION}{hint}")
         return folder.joinpath
     if folder.exists():
-        raise AdapterError(f"{folder} is a file; give the adapter's folder, or use import_checkpoint for the authors' files")
+        raise AdapterError(
+            f"{folder} is a file; give the adapter's folder, or use import_checkpoint for the authors' files"
+        )
     if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) or folder.parent.is_dir():
         raise FileNotFoundError(f"there is no adapter folder {folder}")
 

@@ -63,9 +63,14 @@ def export_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         # PEFT adapts such a module as a whole, with one rank for both its projections.
         output = pairs.pop(f"{path}.out_proj", None) or _pair(None, root.get_submodule(f"{path}.out_proj").weight)  # type: ignore[arg-type]
         ranks[path] = max(ranks[path], ranks.pop(f"{path}.out_proj", 1))
-        pairs[path], pairs[f"{path}.base_layer.out_proj"] = _padded(pairs[path], ranks[path]), _padded(output, ranks[path])
+        pairs[path], pairs[f"{path}.base_layer.out_proj"] = (
+            _padded(pairs[path], ranks[path]),
+            _padded(output, ranks[path]),
+        )
 
-    tensors = {f"{path}.lora_{side}.weight": t for path, pair in pairs.items() for side, t in zip("BA", pair, strict=True)}
+    tensors = {
+        f"{path}.lora_{side}.weight": t for path, pair in pairs.items() for side, t in zip("BA", pair, strict=True)
+    }
     for name, head in current_heads(root, holder).items():
         tensors |= {f"{holder.head_paths[name]}.{key}": tensor for key, tensor in head.state_dict().items()}
     usual = max(ranks.values(), key=list(ranks.values()).count)

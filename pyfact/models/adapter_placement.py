@@ -40,7 +40,9 @@ class Site:
         else:
             mixed = attention(normed, *args, **kwargs)
         h = hidden_states + self._through(layout.after_attention, mixed[0] if isinstance(mixed, tuple) else mixed)
-        return self._add(next(iter(self.adapters)), h, h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h))
+        return self._add(
+            next(iter(self.adapters)), h, h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h)
+        )
 
     def post_norm_chunk(self, attention_output: Tensor) -> Tensor:
         """FF(a) + At(a)"""
@@ -104,13 +106,17 @@ def _check_replaceable(block: Block, replacing: Holder | None) -> None:
         raise ValueError(f"{block.path} has a forward of its own, which UniAdapter would replace")
 
 
-def plan_uniadapter(holder: Holder, config: UniAdapterConfig, blocks: Sequence[Block], replacing: Holder | None) -> Callable[[], None]:
+def plan_uniadapter(
+    holder: Holder, config: UniAdapterConfig, blocks: Sequence[Block], replacing: Holder | None
+) -> Callable[[], None]:
     """Gives the holder its adapters, and returns the step that changes the model."""
     one_width = len({block.width for block in blocks}) == 1
 
     def name_of(block: Block, modality: str) -> str:
         # Encoders of different widths cannot share a down-projection; text and cross still do.
-        group = modality if not config.share else "shared" if one_width else "visual" if modality == "visual" else "text"
+        group = (
+            modality if not config.share else "shared" if one_width else "visual" if modality == "visual" else "text"
+        )
         return f"{group}.layer{block.layer}"
 
     served: dict[str, set[str]] = {}

@@ -22,8 +22,12 @@ _ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
 def _check_adaptable(layer: Any, path: str, parts: int) -> None:
     if type(layer) not in (*_LINEARS, *_ATTENTIONS) or "forward" in vars(layer):
         kind = f"{type(layer).__name__} with its own forward" if "forward" in vars(layer) else type(layer).__name__
-        raise ValueError(f"{path} is a {kind}; FacT adapts plain nn.Linear layers, not quantised, offloaded or wrapped ones")
-    if isinstance(layer, _ATTENTIONS) and (parts != 3 or weight_of(layer) is None or layer.bias_k is not None or layer.add_zero_attn):
+        raise ValueError(
+            f"{path} is a {kind}; FacT adapts plain nn.Linear layers, not quantised, offloaded or wrapped ones"
+        )
+    if isinstance(layer, _ATTENTIONS) and (
+        parts != 3 or weight_of(layer) is None or layer.bias_k is not None or layer.add_zero_attn
+    ):
         raise ValueError(f"{path} is an nn.MultiheadAttention that is not plain self-attention with the roles q, k, v")
     if not weight_of(layer).is_floating_point() or weight_of(layer).shape[0] % parts:
         raise ValueError(f"the weight of {path} must be floating-point, with rows that divide among its {parts} roles")
@@ -97,8 +101,12 @@ def plan_fact(holder: Holder, config: FacTConfig, blocks: Sequence[Block]) -> Ca
             if config.fuse_blocks and can_fuse(block):
                 holder.override(block.module, "forward", FusedBlock(block, holder.switch).forward)
             elif block.layer == 0 and block.family in USER_FAMILIES:
-                always_called = [p for p in block.family.linears if not block.family.roles_of(p)[0].startswith("cross_")]
+                always_called = [
+                    p for p in block.family.linears if not block.family.roles_of(p)[0].startswith("cross_")
+                ]
                 paths = [path for path in always_called if find(block.module, path) in bindings]
-                holder.override(block.module, "forward", functools.partial(_forward_checking_calls, block.module, paths))
+                holder.override(
+                    block.module, "forward", functools.partial(_forward_checking_calls, block.module, paths)
+                )
 
     return attach

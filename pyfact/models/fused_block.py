@@ -36,7 +36,11 @@ def _explained(module: nn.Module, known: Sequence[Any], package: str) -> bool:
 
 def can_fuse(block: Block) -> bool:
     layout = block.family.layout
-    if not isinstance(layout, PreNorm) or layout.heads is None or class_name(type(block.module)) != block.family.block_name:
+    if (
+        not isinstance(layout, PreNorm)
+        or layout.heads is None
+        or class_name(type(block.module)) != block.family.block_name
+    ):
         return False
     attention, linears = find(block.module, layout.attention), _linears(block, "q", "k", "v", "o")
     square = [(block.width, block.width)] * 4, [(3 * block.width, block.width), (block.width, block.width)]
@@ -63,7 +67,9 @@ def _idle(module: nn.Module) -> bool:
 
 
 def _hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def _through(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
@@ -114,7 +120,12 @@ class FusedBlock:
         if self.library_config is not None and self.library_config._attn_implementation not in ("sdpa", "eager"):
             return False
         for parent, name, child, cls in self.members:
-            if getattr(parent, name) is not child or type(child) is not cls or _hooked(child) or "forward" in child.__dict__:
+            if (
+                getattr(parent, name) is not child
+                or type(child) is not cls
+                or _hooked(child)
+                or "forward" in child.__dict__
+            ):
                 return False
         return all(_idle(dropout) for dropout in self.dropouts)
 
@@ -134,7 +145,12 @@ class FusedBlock:
 
 
 def _join(
-    stream: Tensor, after: Sequence[nn.Module], linears: Sequence[Any], x: Tensor, before: Any = None, kind: str = "none"
+    stream: Tensor,
+    after: Sequence[nn.Module],
+    linears: Sequence[Any],
+    x: Tensor,
+    before: Any = None,
+    kind: str = "none",
 ) -> Tensor:
     """stream + after(linear(before(x))). Under autocast the stream is wider than the kernel's output."""
     if stream.dtype == x.dtype and all(_idle(module) for module in after):

@@ -32,7 +32,9 @@ _VIT_LAYOUT = PreNorm(
     attention_dropout="attention.attention_dropout",
     activation="mlp.activation_fn",
 )
-VIT = Family("vit", _hf("vit", "ViTLayer"), _projections("attention") | MLP, embeddings="embeddings", layout=_VIT_LAYOUT)
+VIT = Family(
+    "vit", _hf("vit", "ViTLayer"), _projections("attention") | MLP, embeddings="embeddings", layout=_VIT_LAYOUT
+)
 DEIT = replace(
     VIT, name="deit", block=_hf("deit", "DeiTLayer"), heads=("classifier", "cls_classifier", "distillation_classifier")
 )

@@ -80,7 +80,9 @@ def make_plan(model: nn.Module, config: Config, replacing: Holder | None = None)
     blocks = find_blocks(model)
     if replacing is None:
         stand_ins = [value for block in blocks for module in block.module.modules() for value in vars(module).values()]
-        if find_holder(model) or any(isinstance(getattr(value, "__self__", value), Binding | Site) for value in stand_ins):
+        if find_holder(model) or any(
+            isinstance(getattr(value, "__self__", value), Binding | Site) for value in stand_ins
+        ):
             raise ValueError("this model already has an adapter; load_adapter swaps it, and merge folds it in")
     holder = Holder(config, sorted({block.family.name for block in blocks}))
     holder.head_paths = head_tools.find_heads(model, blocks, config.head)

@@ -38,7 +38,9 @@ class VideoBlip(nn.Module):
         normalize: whether a clip's weights average 1 ("mean") or sum to 1 ("sum").
     """
 
-    def __init__(self, model: Any, *, scores: str = "cosine", temperature: float = 1.0, normalize: str = "mean") -> None:
+    def __init__(
+        self, model: Any, *, scores: str = "cosine", temperature: float = 1.0, normalize: str = "mean"
+    ) -> None:
         super().__init__()
         if not (hasattr(model, "vision_model") and hasattr(model, "text_encoder")):
             raise TypeError(
@@ -47,7 +49,9 @@ class VideoBlip(nn.Module):
         checks.check_choice("scores", scores, ("cosine", "dot", "uniform"))
         widths = model.config.vision_config.hidden_size, model.config.text_config.hidden_size
         if widths[0] != widths[1] and (scores == "dot" or (scores == "cosine" and not hasattr(model, "vision_proj"))):
-            raise ValueError(f"the encoders' CLS tokens are {widths[0]} and {widths[1]} wide, so they cannot be compared")
+            raise ValueError(
+                f"the encoders' CLS tokens are {widths[0]} and {widths[1]} wide, so they cannot be compared"
+            )
         self.model: Any = model
         self.scores, self.attention = scores, FrameAwareAttention(temperature, normalize)
         accept_contexts(model.text_encoder)
@@ -107,7 +111,9 @@ class VideoBlip(nn.Module):
         check_mask("frame_mask", frame_mask, frames.shape[:2], frames.device)
         frame_cls, text = self._scored(frames, input_ids, attention_mask, text_cls)
         tokens = frames.shape[2]
-        context = Context(None if frame_mask is None else mask_bias(frame_mask.repeat_interleave(tokens, 1), frames.dtype))
+        context = Context(
+            None if frame_mask is None else mask_bias(frame_mask.repeat_interleave(tokens, 1), frames.dtype)
+        )
         if fold:
             each = (len(text), *frames.shape[1:2])
             mask = None if frame_mask is None else frame_mask.expand(each)
@@ -144,7 +150,9 @@ class VideoBlip(nn.Module):
             raise ValueError("labels must hold each answer as the tokenizer gives it, with its first and last token")
         model, pad = self.model, self.model.decoder_pad_token_id
         # `generate` starts from the decoder's own first token, not the tokenizer's, so training does too.
-        inputs = F.pad(labels[:, 1:-1].masked_fill(labels[:, 1:-1] < 0, pad), (1, 0), value=model.decoder_start_token_id)
+        inputs = F.pad(
+            labels[:, 1:-1].masked_fill(labels[:, 1:-1] < 0, pad), (1, 0), value=model.decoder_start_token_id
+        )
         causal = inputs.new_ones(1, inputs.shape[1], inputs.shape[1]).tril()
         context = Context(None if question_mask is None else mask_bias(question_mask, hidden.dtype))
         states = run_layers(model.text_decoder.bert, inputs, causal, hidden, context)
@@ -171,7 +179,8 @@ class VideoBlip(nn.Module):
                 input_ids=input_ids.new_full((len(input_ids), 1), model.decoder_start_token_id),
                 encoder_hidden_states=output.last_hidden_state,
                 encoder_attention_mask=torch.ones_like(input_ids) if attention_mask is None else attention_mask,
-                **{"eos_token_id": model.config.text_config.sep_token_id, "pad_token_id": model.decoder_pad_token_id} | options,
+                **{"eos_token_id": model.config.text_config.sep_token_id, "pad_token_id": model.decoder_pad_token_id}
+                | options,
             )
         return (answers, output.frame_weights) if return_weights else answers
 

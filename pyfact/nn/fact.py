@@ -35,7 +35,9 @@ class FacTLinear(nn.Linear):
         self._own_factors(config or FacTConfig(), block)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, config: FacTConfig | None = None, *, block: int | None = None) -> "FacTLinear":
+    def from_linear(
+        cls, linear: nn.Linear, config: FacTConfig | None = None, *, block: int | None = None
+    ) -> "FacTLinear":
         """A layer on the weight and bias of `linear`, which it shares and freezes."""
         layer = cls(linear.in_features, linear.out_features, False, "meta", config=config, block=block)
         layer.weight, layer.bias = linear.requires_grad_(False).weight, linear.bias
@@ -71,7 +73,8 @@ class FacTAttention(nn.MultiheadAttention):
         options = [name for name, given in kwargs.items() if given is not None and given is not False]
         if key is not query or value is not query or args or options or "need_weights" not in kwargs:
             raise NotImplementedError(
-                "an adapted nn.MultiheadAttention serves unmasked self-attention only: call it as (x, x, x, need_weights=False)"
+                "an adapted nn.MultiheadAttention serves unmasked self-attention only: "
+                "call it as (x, x, x, need_weights=False)"
             )
         x = query if self.batch_first or query.dim() == 2 else query.transpose(0, 1)
         if self.binding is None:
@@ -83,7 +86,14 @@ class FacTAttention(nn.MultiheadAttention):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, *, heads: int, dropout: float = 0.0, scale: float | None = None, mask: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    heads: int,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Multi-head attention on [..., tokens, width] tensors."""
     q, k, v = (t.unflatten(-1, (heads, -1)).transpose(-3, -2) for t in (q, k, v))

@@ -56,7 +56,9 @@ class UniAdapter(nn.Module):
         self.scale, self.activation, self.modalities = scale, config.activation, tuple(modalities)
         self.input_norm = _norm(like, width) if config.input_norm else None
         self.down = _projection(like, bottleneck, width, config.bias, zero=False)
-        self.up = nn.ModuleDict({name: _projection(like, width, bottleneck, config.bias, zero=True) for name in modalities})
+        self.up = nn.ModuleDict(
+            {name: _projection(like, width, bottleneck, config.bias, zero=True) for name in modalities}
+        )
         self.cross_norm = _norm(like, width) if config.cross_norm and "cross" in modalities else None
         if _initialize:
             initialize(self)

@@ -10,11 +10,13 @@ from .. import backends
 from ..backends import eager
 from ..kernels.calls import AdapterCall
 from . import checks
-from .registry import as_rows, cast, like_rows_of, dense, differentiable_grads, fake_grads, present, register, spread
+from .registry import as_rows, cast, dense, differentiable_grads, fake_grads, like_rows_of, present, register, spread
 
 ACTIVATIONS = ("relu", "gelu")
 
-_CALL = "Tensor x, Tensor down, Tensor up, Tensor? down_bias, Tensor? up_bias, float scale, str activation, bool add_input"
+_CALL = (
+    "Tensor x, Tensor down, Tensor up, Tensor? down_bias, Tensor? up_bias, float scale, str activation, bool add_input"
+)
 
 
 def _call(args: Sequence[Any]) -> AdapterCall:

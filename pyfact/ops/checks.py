@@ -77,7 +77,9 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return None
 
 
-def compute_dtype(lead: str, x: Tensor, same: dict[str, Tensor | None], factors: dict[str, Tensor | None]) -> torch.dtype:
+def compute_dtype(
+    lead: str, x: Tensor, same: dict[str, Tensor | None], factors: dict[str, Tensor | None]
+) -> torch.dtype:
     """That of autocast, or else of `x`, which `same` must share. Factors may be fp32 beside a half-precision `x`."""
     cast = autocast_dtype(x)
     for name, tensor in (same | factors).items():

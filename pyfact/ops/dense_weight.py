@@ -15,7 +15,9 @@ from .registry import dense, register
 
 
 def _kernel(weight: Tensor, u: Tensor, core: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
-    return backends.launch(backend, "dense_weight", weight.device, *map(dense, (weight, u, core, v)), scale).contiguous()
+    return backends.launch(
+        backend, "dense_weight", weight.device, *map(dense, (weight, u, core, v)), scale
+    ).contiguous()
 
 
 dense_weight = register(
@@ -53,7 +55,9 @@ def _rebuild(op: str, weight: Tensor, factors: dict[str, Any], scale: float, bac
     backend = backends.choose(op, backend, weight.device, weight.dtype)
     core = tucker_core(factors["core"], factors["p"]) if "p" in factors else factors["core"]
     wide = sum_dtype(weight.dtype)
-    return _DenseWeight.apply(weight, factors["u"].to(wide), core.to(wide), factors["v"].to(wide), float(scale), backend)
+    return _DenseWeight.apply(
+        weight, factors["u"].to(wide), core.to(wide), factors["v"].to(wide), float(scale), backend
+    )
 
 
 def tt_weight(

@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import eager
 from ..kernels.calls import FactCall, FactState, ceil_div
 from ..reference import draw_keep
-from .registry import as_rows, cast, like_rows_of, dense, differentiable_grads, fake_grads, present, register, spread
+from .registry import as_rows, cast, dense, differentiable_grads, fake_grads, like_rows_of, present, register, spread
 
 
 class Update(NamedTuple):

@@ -61,7 +61,9 @@ class _Pfa(torch.autograd.Function):
                 [dout, dweights],
             )
         else:
-            grads = spread(pfa_backward(*inputs, mask, *ctx.options, weights, dout, dweights, needs, ctx.backend), needs)
+            grads = spread(
+                pfa_backward(*inputs, mask, *ctx.options, weights, dout, dweights, needs, ctx.backend), needs
+            )
         return None, None, *grads, None
 
 
@@ -114,5 +116,7 @@ def pfa(
     if frames.dtype == sum_dtype(frames.dtype):  # autocast may have narrowed these two
         text_cls, frame_cls = cast(text_cls, frames.dtype), cast(frame_cls, frames.dtype)
     inputs, options = (frames, text_cls, frame_cls, mask), (float(temperature), normalize == "mean")
-    out, weights = _Pfa.apply(options, backend, *inputs) if torch.is_grad_enabled() else pfa_forward(*inputs, *options, backend)
+    out, weights = (
+        _Pfa.apply(options, backend, *inputs) if torch.is_grad_enabled() else pfa_forward(*inputs, *options, backend)
+    )
     return (out.flatten(1, 2), weights.to(frames.dtype)) if return_weights else out.flatten(1, 2)

@@ -34,7 +34,9 @@ def load_pretrained(class_name: str, name: str, new: tuple[str, ...], **options:
         )
     absent = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
     if absent := sorted(key for key in absent if not key.partition(".")[0].endswith(new)):
-        raise ValueError(f"{name} does not fit {type(model).__name__}: it lacks {len(absent)} weights, such as {absent[0]}")
+        raise ValueError(
+            f"{name} does not fit {type(model).__name__}: it lacks {len(absent)} weights, such as {absent[0]}"
+        )
     return model
 
 

@@ -53,7 +53,9 @@ def plot_curves(history: Sequence[Metrics], file: Path) -> None:
 def _claim(out: Path, settings: Settings, examples: Sequence[Any], overwrite: bool) -> ProgressFile:
     """Refuses a folder that holds another run, before any time is spent."""
     listing = [[str(part) for part in example[:3] if isinstance(part, str | Path)] for example in examples]
-    progress = ProgressFile(out / PROGRESS, hashlib.sha256(json.dumps([asdict(settings), listing]).encode()).hexdigest())
+    progress = ProgressFile(
+        out / PROGRESS, hashlib.sha256(json.dumps([asdict(settings), listing]).encode()).hexdigest()
+    )
     earlier = [name for name in (DESCRIPTION, METRICS, CURVES, PROGRESS) if (out / name).exists()]
     if earlier and not overwrite and not progress.resumable():
         raise FileExistsError(f"{out} holds an earlier run ({earlier[0]}); choose another --out, or pass --overwrite")
@@ -107,7 +109,12 @@ def finetune(
     scores = {name: value for name, value in history[-1].items() if name not in _NOT_SCORES}
     metrics = scores | {"trainable_parameters": trainable, "backend": backend_in_use(accelerator, settings)}
     metrics["processes"] = accelerator.num_processes
-    metrics |= {"train_examples": len(task.train_set), "test_examples": len(task.test_set), **record, "history": history}
+    metrics |= {
+        "train_examples": len(task.train_set),
+        "test_examples": len(task.test_set),
+        **record,
+        "history": history,
+    }
     _write(accelerator, task, out, record, metrics)
     return metrics
 

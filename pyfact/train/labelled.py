@@ -25,7 +25,9 @@ class Labelled:
 def _labelled(train: list[Example], test: list[Example], source: object) -> Labelled:
     classes = sorted({label for _, label in train}, key=natural_order)
     if len(classes) < 2:
-        raise ValueError(f"{source} has images of {len(classes)} class(es); give a folder with one sub-folder per class")
+        raise ValueError(
+            f"{source} has images of {len(classes)} class(es); give a folder with one sub-folder per class"
+        )
     if not test:
         raise ValueError(f"{source} has no images to evaluate on")
     return Labelled(train, test, classes)
@@ -66,7 +68,9 @@ def read_list(file: Path) -> list[Example]:
             continue
         *name, label = line.strip().rsplit(None, 1)
         if not (name and label.isdecimal()):
-            raise ValueError(f"{file}, line {number}: expected a path and a whole-number label, got {line.strip()[:200]!r}")
+            raise ValueError(
+                f"{file}, line {number}: expected a path and a whole-number label, got {line.strip()[:200]!r}"
+            )
         examples.append((locate(name[0].strip('"'), file, number), str(int(label))))
     return examples
 
@@ -83,15 +87,20 @@ def load_labelled(source: str, eval_source: str | None = None) -> Labelled:
         return digits()
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        raise FileNotFoundError(f"the data must be 'digits', a folder, or a .csv or .jsonl file; there is no folder {folder}")
+        raise FileNotFoundError(
+            f"the data must be 'digits', a folder, or a .csv or .jsonl file; there is no folder {folder}"
+        )
     for train_list, test_list in (("train800val200", "test"), ("train800", "val200"), ("train800", "test")):
         if eval_source is None and all((folder / f"{name}.txt").is_file() for name in (train_list, test_list)):
             return vtab_lists(folder, train_list, test_list)
     splits = {entry.name.lower(): entry for entry in folder.iterdir() if entry.is_dir()}
-    # A class may be called "train" too: a split holds folders, where a class holds images.
+    # A class may be called "train" too: a split is one that holds several classes itself.
     train = _class_folders(splits["train"]) if "train" in splits else []
+    train = train if len({label for _, label in train}) > 1 else []
     names = [name for name in ("test", "val", "valid", "validation") if train and name in splits]
-    tests = [_class_folders(Path(eval_source).expanduser())] if eval_source else [_class_folders(splits[n]) for n in names]
+    tests = (
+        [_class_folders(Path(eval_source).expanduser())] if eval_source else [_class_folders(splits[n]) for n in names]
+    )
     train = train or _class_folders(folder)
     if not tests:
         return _labelled(*hold_out(train), folder)

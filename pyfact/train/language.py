@@ -57,7 +57,9 @@ class LanguageTask(Task):
         for row in rows:
             for text in (row.text, row.answer or ""):
                 if len(text) + 2 > limit and (length := len(self.tokenizer.tokenize(text)) + 2) > limit:
-                    raise ValueError(f"{row.place or 'the text'}: {length} tokens, and this model reads at most {limit}")
+                    raise ValueError(
+                        f"{row.place or 'the text'}: {length} tokens, and this model reads at most {limit}"
+                    )
 
     def tokenize(self, texts: Sequence[str]) -> Batch:
         tokens = self.tokenizer(list(texts), padding=True, return_tensors="pt", split_special_tokens=True)
@@ -78,7 +80,9 @@ class Questions(LanguageTask):
     kind, model_class = "questions", "BlipForQuestionAnswering"
 
     def collate(self, examples: Sequence[Row]) -> Batch:
-        return super().collate(examples) | {"labels": self.tokenize([row.answer or "" for row in examples])["input_ids"]}
+        return super().collate(examples) | {
+            "labels": self.tokenize([row.answer or "" for row in examples])["input_ids"]
+        }
 
     def loss(self, batch: Batch) -> Tensor:
         """Summed over each answer's tokens, so that it does not depend on how a batch is split."""
@@ -89,12 +93,16 @@ class Questions(LanguageTask):
         """Each answer, with the frame weights behind it."""
         inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
         ids, weights = self.video.generate(**inputs, max_new_tokens=MAX_ANSWER_TOKENS, return_weights=True)
-        return list(zip(self.tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True), weights.tolist(), strict=True))
+        return list(
+            zip(self.tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True), weights.tolist(), strict=True)
+        )
 
     def evaluate(self, runner: Runner) -> Metrics:
         # The tokenizer drops accents and case, so the expected answer takes the same route.
         ids = self.tokenize([row.answer for row in self.test_set])["input_ids"]
-        pairs = zip(runner.map("answer", self.test_set), self.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
+        pairs = zip(
+            runner.map("answer", self.test_set), self.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True
+        )
         hits = [bool(wanted) and normalized_answer(given) == normalized_answer(wanted) for (given, _), wanted in pairs]
         return {"accuracy": sum(hits) / len(hits)}
 
@@ -151,7 +159,11 @@ class Retrieval(LanguageTask):
         for start in range(0, len(tokens["input_ids"]), 128):
             some = slice(start, start + 128)
             cls = None if text_cls is None else text_cls[some]
-            parts.append(self.video.score_captions(frames, tokens["input_ids"][some], tokens["attention_mask"][some], text_cls=cls))
+            parts.append(
+                self.video.score_captions(
+                    frames, tokens["input_ids"][some], tokens["attention_mask"][some], text_cls=cls
+                )
+            )
         logits = torch.cat([part.logits for part in parts if part.logits is not None])
         return logits.float().softmax(1)[:, 1].cpu(), torch.cat([part.frame_weights for part in parts]).cpu()
 
@@ -164,7 +176,9 @@ class Retrieval(LanguageTask):
         for row in self.test_set:
             relevant[lines[row.text.casefold()], columns[row.media]] = True
         size = runner.batch_size
-        encoded = [runner.call("text_vectors", self.tokenize(captions[i : i + size])) for i in range(0, len(captions), size)]
+        encoded = [
+            runner.call("text_vectors", self.tokenize(captions[i : i + size])) for i in range(0, len(captions), size)
+        ]
         text_cls, texts = (torch.cat(part) for part in zip(*encoded, strict=True))
         scores = texts @ torch.stack([vector.clone() for vector in runner.map("clip_vectors", media)]).T
         best = scores.topk(min(self.settings.rerank, len(media)), 1).indices

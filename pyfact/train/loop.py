@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,7 +98,9 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
 
 def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
     dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
-    return backends.choose("uniadapter" if settings.method == "uniadapter" else "tt_linear", None, accelerator.device, dtype)
+    return backends.choose(
+        "uniadapter" if settings.method == "uniadapter" else "tt_linear", None, accelerator.device, dtype
+    )
 
 
 def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[nn.Module, Any]:
@@ -120,7 +121,9 @@ def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[
     return (task, optimizer) if shard else accelerator.prepare(task, optimizer)
 
 
-def _train_epoch(runner: Runner, optimizer: Any, settings: Settings, epoch: int, advance: Callable[[int], None]) -> float:
+def _train_epoch(
+    runner: Runner, optimizer: Any, settings: Settings, epoch: int, advance: Callable[[int], None]
+) -> float:
     accelerator, examples = runner.accelerator, runner.task.train_set
     rank, world = accelerator.process_index, accelerator.num_processes
     # Each epoch seeds itself, so that a resumed run draws what an unbroken one would.

@@ -17,7 +17,11 @@ def _placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     if not tensor.dim():
         return tensor
     tensor = tensor.to(parameter.device)
-    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements) if isinstance(parameter, DTensor) else tensor
+    return (
+        distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
+        if isinstance(parameter, DTensor)
+        else tensor
+    )
 
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:

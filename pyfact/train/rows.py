@@ -52,7 +52,9 @@ def _csv_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any]
     line = start + reader.line_num + 1
     for cells in reader:
         if any(cell.strip() for cell in cells[named:]):
-            raise ValueError(f"{file}, line {line}: more cells than the header has; quote any text that holds {delimiter!r}")
+            raise ValueError(
+                f"{file}, line {line}: more cells than the header has; quote any text that holds {delimiter!r}"
+            )
         if "\n".join(lines[line - 1 : start + reader.line_num]).count('"') % 2 and any("\n" in cell for cell in cells):
             raise ValueError(f"{file}, line {line}: a quote is never closed")
         if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != header:
@@ -117,7 +119,9 @@ def load_rows(source: str, eval_source: str | None = None) -> tuple[list[Row], l
         held = set(random.Random(0).sample(media, max(1, round(HELD_OUT * len(media)))))
         train, test = [row for row in rows if row.media not in held], [row for row in rows if row.media in held]
     if not (train and test):
-        raise ValueError(f"{source} leaves {len(train)} rows to train on and {len(test)} to evaluate on; both are needed")
+        raise ValueError(
+            f"{source} leaves {len(train)} rows to train on and {len(test)} to evaluate on; both are needed"
+        )
     for row in train + test:
         if (row.answer is None) != (train[0].answer is None):
             raise ValueError(f"{row.place}: questions and captions cannot be mixed")

@@ -82,4 +82,6 @@ def make_settings(preset: str | None = None, **given: Any) -> Settings:
     """The preset's values, overridden by those given that are not None."""
     if preset is not None:
         checks.check_choice("preset", preset, list(PRESETS))
-    return Settings(**PRESETS.get(preset or "", {}) | {name: value for name, value in given.items() if value is not None})
+    return Settings(
+        **PRESETS.get(preset or "", {}) | {name: value for name, value in given.items() if value is not None}
+    )

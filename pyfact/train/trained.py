@@ -73,7 +73,9 @@ class Trained:
         """One row of frames for each (media, text, result, weights)."""
         columns = max(len(weights) for *_, weights in readings)
         figure = Figure(figsize=(max(5, 1.6 * columns), 2.2 * len(readings)), layout="constrained")
-        for row, (media, text, result, weights) in zip(figure.subfigures(len(readings), squeeze=False)[:, 0], readings, strict=True):
+        for row, (media, text, result, weights) in zip(
+            figure.subfigures(len(readings), squeeze=False)[:, 0], readings, strict=True
+        ):
             row.suptitle(f"{text}  →  {result}", parse_math=False)
             panels = row.subplots(1, columns, squeeze=False)[0]
             for panel in panels:
@@ -95,6 +97,8 @@ class Trained:
                 merge(self.model).save_pretrained(draft)
             size, mean, std = self.preprocess.size, list(self.preprocess.mean), list(self.preprocess.std)
             processor = transformers.ViTImageProcessor if self.task is None else transformers.BlipImageProcessor
-            processor(size={"height": size, "width": size}, resample=3, image_mean=mean, image_std=std).save_pretrained(draft)
+            processor(size={"height": size, "width": size}, resample=3, image_mean=mean, image_std=std).save_pretrained(
+                draft
+            )
             if self.task is not None:
                 self.task.tokenizer.save_pretrained(draft)

@@ -50,7 +50,9 @@ TASK_COUNT = sum(map(len, GROUPS.values()))
 def identify(folder_name: str) -> tuple[str, str]:
     """The group and the paper's name of a task folder."""
     plain = re.sub(r"[\W_]", "", folder_name.casefold())
-    known = ((group, task) for group, tasks in GROUPS.items() for task, starts in tasks.items() if plain.startswith(starts))
+    known = (
+        (group, task) for group, tasks in GROUPS.items() for task, starts in tasks.items() if plain.startswith(starts)
+    )
     return next(known, ("other", folder_name))
 
 
@@ -60,7 +62,9 @@ def find_tasks(folder: Path) -> list[Path]:
 
     tasks = [folder] if any(lists_in(folder)) else sorted(task for task in folder.iterdir() if any(lists_in(task)))
     if not tasks:
-        raise FileNotFoundError(f"neither {folder} nor a folder in it has the lists {', '.join(f'{n}.txt' for n in LISTS)}")
+        raise FileNotFoundError(
+            f"neither {folder} nor a folder in it has the lists {', '.join(f'{n}.txt' for n in LISTS)}"
+        )
     for task in tasks:
         if not all(lists_in(task)):
             raise FileNotFoundError(f"{task} has no {LISTS[lists_in(task).index(False)]}.txt")
@@ -98,21 +102,29 @@ def summarize(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     for name, result in results.items():
         by_group.setdefault(identify(name)[0], []).append(result["accuracy"])
     means = {group: fmean(by_group[group]) for group in (*GROUPS, "other") if group in by_group}
-    return {"tasks": results, "groups": means, "average": fmean([m for g, m in means.items() if g != "other"] or means.values())}
+    return {
+        "tasks": results,
+        "groups": means,
+        "average": fmean([m for g, m in means.items() if g != "other"] or means.values()),
+    }
 
 
 def format_table(summary: Mapping[str, Any]) -> str:
     lines = [f"{'task':<28}{'rank':>5}{'scale':>7}{'test %':>8}"]
     order = [task for tasks in GROUPS.values() for task in tasks]
     for group, mean in summary["groups"].items():
-        members = [(identify(name)[1], result) for name, result in summary["tasks"].items() if identify(name)[0] == group]
+        members = [
+            (identify(name)[1], result) for name, result in summary["tasks"].items() if identify(name)[0] == group
+        ]
         for task, result in sorted(members, key=lambda member: order.index(member[0]) if member[0] in order else 0):
             lines.append(f"  {task:<26}{result['rank']:>5}{result['scale']:>7g}{100 * result['accuracy']:>8.1f}")
         lines.append(f"{group + ' mean':<40}{100 * mean:>8.1f}")
     lines.append(f"{'average of the group means':<40}{100 * summary['average']:>8.1f}")
     count = len({identify(name)[1] for name in summary["tasks"]} & set(order))
     if count < TASK_COUNT:
-        lines.append(f"This covers {count} of the {TASK_COUNT} VTAB-1K tasks, so it is not comparable with the paper's.")
+        lines.append(
+            f"This covers {count} of the {TASK_COUNT} VTAB-1K tasks, so it is not comparable with the paper's."
+        )
     return "\n".join(lines)
 
 
@@ -122,6 +134,8 @@ def run_vtab(
     for rank, scale in itertools.product(ranks, scales):
         replace(settings, rank=rank, scale=scale).adapter_config()
     names = {task: task.resolve().name for task in find_tasks(folder)}
-    summary = summarize({name: run_task(settings, task, out / name, scales, ranks, overwrite) for task, name in names.items()})
+    summary = summarize(
+        {name: run_task(settings, task, out / name, scales, ranks, overwrite) for task, name in names.items()}
+    )
     write_json(out / "vtab.json", summary)
     return summary

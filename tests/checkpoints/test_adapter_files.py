@@ -111,7 +111,9 @@ def describe(**changes):
     def edit(folder):
         description = json.loads((folder / "adapter.json").read_bytes())
         description["config"] |= changes.get("config", {})
-        (folder / "adapter.json").write_text(json.dumps(description | {k: v for k, v in changes.items() if k != "config"}))
+        (folder / "adapter.json").write_text(
+            json.dumps(description | {k: v for k, v in changes.items() if k != "config"})
+        )
 
     return edit
 

@@ -61,7 +61,13 @@ def test_compiles_with_dropout_and_follows_the_switch():
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("config", [FacTConfig("tucker", 4), UniAdapterConfig(4, activation="gelu")])
 @pytest.mark.parametrize(
-    "weights, autocast", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float16), (torch.bfloat16, None)]
+    "weights, autocast",
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.bfloat16),
+        (torch.float16, torch.float16),
+        (torch.bfloat16, None),
+    ],
 )
 def test_mixed_precision(weights, autocast, config, backend):
     model = zoo.randomize(pyfact.apply(zoo.build("vit").to(GPU, weights), config))
@@ -125,7 +131,9 @@ def pickled(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
-@pytest.mark.parametrize("name, config", [*CASES, ("torchvision_vit", FACT), ("blip_vqa", UniAdapterConfig(4, kv_rank=2))])
+@pytest.mark.parametrize(
+    "name, config", [*CASES, ("torchvision_vit", FACT), ("blip_vqa", UniAdapterConfig(4, kv_rank=2))]
+)
 def test_copies_are_independent(name, config, duplicate):
     model = zoo.adapted(name, config)
     twin, before = duplicate(model), zoo.run(model)

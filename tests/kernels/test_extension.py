@@ -7,7 +7,7 @@ from tests.oracle import fact_inputs
 
 
 def test_an_unproven_level_is_never_chosen_unasked():
-    assert cpp.DEFAULT_LEVEL == ("avx2" if "avx2" in cpp.LEVELS else "portable")
+    assert ("avx2" if "avx2" in cpp.LEVELS else "portable") == cpp.DEFAULT_LEVEL
 
 
 def test_a_level_that_the_cpu_lacks_is_refused():
@@ -23,7 +23,9 @@ def test_the_extension_checks_sizes_itself():
     x, u, core = torch.zeros(5, 8), torch.zeros(8, 3), torch.zeros(1, 1, 3, 3)
 
     def call(core=core, bias=x[0]):
-        torch.ops.pyfact.fact_forward(x, [torch.zeros(8, 8)], u, core, u, *[None] * 3, 1.0, "none", 0.0, [bias], None, "cpp")
+        torch.ops.pyfact.fact_forward(
+            x, [torch.zeros(8, 8)], u, core, u, *[None] * 3, 1.0, "none", 0.0, [bias], None, "cpp"
+        )
 
     with pytest.raises(ValueError, match="bad core"):
         call(core=core[..., :2])

@@ -75,7 +75,12 @@ for ours, _ in (traffic.linear(4, 1, "fused"), traffic.adapter(128), traffic.pfa
 def test_the_row_count_is_in_no_kernels_key():
     from pyfact.kernels import bottleneck, factor_grads, gemm, project
 
-    for kernel in (project.project_kernel, gemm.gemm_kernel, factor_grads.factor_grads_kernel, bottleneck.bottleneck_kernel):
+    for kernel in (
+        project.project_kernel,
+        gemm.gemm_kernel,
+        factor_grads.factor_grads_kernel,
+        bottleneck.bottleneck_kernel,
+    ):
         assert "M" in (getattr(kernel, "kwargs", None) or vars(kernel))["do_not_specialize"]
 
 

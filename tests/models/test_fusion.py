@@ -34,7 +34,9 @@ def test_known_blocks_fuse(name):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name, kind, roles", [("vit", "tt", None), ("vit", "matrix_batch", ("q", "v")), ("timm_vit", "tucker", None)])
+@pytest.mark.parametrize(
+    "name, kind, roles", [("vit", "tt", None), ("vit", "matrix_batch", ("q", "v")), ("timm_vit", "tucker", None)]
+)
 def test_fused_equals_unfused_with_dropout(name, kind, roles, backend):
     results = []
     for fuse in (True, False):

@@ -54,7 +54,9 @@ def test_padded_equals_unpadded(config):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize("options", [{"temperature": 0.1}, {"scores": "dot", "normalize": "sum"}, {"scores": "uniform"}])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.1}, {"scores": "dot", "normalize": "sum"}, {"scores": "uniform"}]
+)
 @pytest.mark.parametrize("frame_mask", [None, MASK[:1]])
 def test_folded_scoring_equals_unfolded(frame_mask, options, config):
     video, (_, ids, mask) = VideoBlip(zoo.adapted("blip_retrieval", config).double(), **options), zoo.inputs(5)

@@ -187,7 +187,13 @@ ARRANGEMENTS = {
 def test_drawn_shapes_strides_dtypes_and_gradients(op, backend):
     on_triton = backend.startswith("triton")
 
-    @settings(max_examples=5 if on_triton else 25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=5 if on_triton else 25,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(st.data())
     def check(data):
         def size(low, high):
@@ -204,13 +210,26 @@ def test_drawn_shapes_strides_dtypes_and_gradients(op, backend):
             options = {"normalize": data.draw(st.sampled_from(["sum", "mean"]))}
         else:
             kind, _, form = op.rpartition("_")
-            inputs = oracle.fact_inputs(kind, lead, size(4, 70), size(4, 70), size(20, 40), (size(3, 9), size(2, 40), size(2, 40)))
+            inputs = oracle.fact_inputs(
+                kind, lead, size(4, 70), size(4, 70), size(20, 40), (size(3, 9), size(2, 40), size(2, 40))
+            )
             options = {"dropout": data.draw(st.sampled_from([0, 0.2])), "training": True} if form == "linear" else {}
             inputs = {name: t for name, t in inputs.items() if form == "linear" or name not in ("x", "bias")}
-        dtypes = [torch.float32] + [torch.float16, torch.bfloat16] * on_triton + [torch.float64] * (backend == "reference")
+        dtypes = (
+            [torch.float32] + [torch.float16, torch.bfloat16] * on_triton + [torch.float64] * (backend == "reference")
+        )
         frozen = data.draw(st.sets(st.sampled_from(sorted(inputs))))
         arrange = ARRANGEMENTS[data.draw(st.sampled_from(sorted(ARRANGEMENTS)))]
-        compare(function, expected, inputs, backend, data.draw(st.sampled_from(dtypes)), frozen=frozen, arrange=arrange, **options)
+        compare(
+            function,
+            expected,
+            inputs,
+            backend,
+            data.draw(st.sampled_from(dtypes)),
+            frozen=frozen,
+            arrange=arrange,
+            **options,
+        )
 
     check()
 

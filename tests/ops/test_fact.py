@@ -45,7 +45,11 @@ def test_vit_b_shapes_on_cpu(kind, shape, backend):
 @pytest.mark.parametrize("backend", STRATEGIES)
 @pytest.mark.parametrize(
     "kind, shape, dtype",
-    [("tt", (3072, 768), torch.bfloat16), ("tucker", (768, 3072), torch.float16), ("matrix_batch", (768, 768), torch.float32)],
+    [
+        ("tt", (3072, 768), torch.bfloat16),
+        ("tucker", (768, 3072), torch.float16),
+        ("matrix_batch", (768, 768), torch.float32),
+    ],
 )
 def test_vit_b_shapes_on_triton(kind, shape, dtype, backend):
     rows = 1576 if torch.cuda.is_available() else 20
@@ -90,16 +94,24 @@ def test_long_sums_stay_in_fp32():
     """Equal rows stall a bf16 sum at 256 terms."""
     rows = 100_000 if torch.cuda.is_available() else 16 * 64 * 6
     x, u, core, v, weight = (
-        torch.full(shape, 0.25, device=oracle.GPU) for shape in ((rows, 16), (16, 16), (1, 1, 16, 16), (16, 16), (16, 16))
+        torch.full(shape, 0.25, device=oracle.GPU)
+        for shape in ((rows, 16), (16, 16), (1, 1, 16, 16), (16, 16), (16, 16))
     )
     y = ops.tt_linear(x.bfloat16(), weight.bfloat16(), None, u, core, v.requires_grad_(), backend="triton")
     y.backward(torch.ones_like(y))
     assert torch.equal(v.grad, torch.full_like(v, 4.0 * rows))
 
 
-@pytest.mark.parametrize("backend, dtype", [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, *STRATEGIES)), *(("triton", h) for h in HALVES)])
-@pytest.mark.parametrize("prologue, parts, out, width", [("gelu", 1, 37, 100), ("layer_norm", 1, 100, 37), ("layer_norm", 3, 111, 37)])
-@pytest.mark.parametrize("kind, rank, frozen", [("tt", 40, ()), ("matrix_batch", 3, ()), ("tt", 4, ("u",)), ("tt", 4, ("x",))])
+@pytest.mark.parametrize(
+    "backend, dtype",
+    [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, *STRATEGIES)), *(("triton", h) for h in HALVES)],
+)
+@pytest.mark.parametrize(
+    "prologue, parts, out, width", [("gelu", 1, 37, 100), ("layer_norm", 1, 100, 37), ("layer_norm", 3, 111, 37)]
+)
+@pytest.mark.parametrize(
+    "kind, rank, frozen", [("tt", 40, ()), ("matrix_batch", 3, ()), ("tt", 4, ("u",)), ("tt", 4, ("x",))]
+)
 def test_fused_neighbours(kind, rank, frozen, prologue, parts, out, width, backend, dtype):
     inputs = fact_inputs(kind, (35,), out, width, 37, rank)
     inputs["x"] = 2 * inputs["x"] + 1
@@ -121,7 +133,10 @@ def test_fused_neighbours(kind, rank, frozen, prologue, parts, out, width, backe
     compare(fused, plain, inputs, backend, dtype, frozen=("gamma", "beta", *frozen))
 
 
-@pytest.mark.parametrize("backend, dtype", [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, "triton")), *(("triton", h) for h in HALVES)])
+@pytest.mark.parametrize(
+    "backend, dtype",
+    [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, "triton")), *(("triton", h) for h in HALVES)],
+)
 @pytest.mark.parametrize("shape", [(83, 50, 37, (3, 20, 7)), (9, 5, 16, 1), (384, 192, 192, 32)])
 @pytest.mark.parametrize("kind", ["tt", "tucker"])
 def test_dense_weight(kind, shape, backend, dtype):

@@ -29,7 +29,15 @@ def test_shapes(shape, masked, normalize, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_1024_frames(backend):
     frozen = ("frames",) if backend == "triton" and oracle.GPU == "cpu" else ()
-    compare(ops.pfa, oracle.pfa, pfa_inputs(1, 1024, 2, 4), backend, mask=ragged(1, 1024), frozen=frozen, return_weights=True)
+    compare(
+        ops.pfa,
+        oracle.pfa,
+        pfa_inputs(1, 1024, 2, 4),
+        backend,
+        mask=ragged(1, 1024),
+        frozen=frozen,
+        return_weights=True,
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])

@@ -18,7 +18,9 @@ def metrics_of(folder):
 
 @pytest.mark.parametrize("method", ["tt", "tucker", "matrix_batch", "lora", "uniadapter"])
 def test_finetune_then_predict(method, command, vit, colours, tmp_path):
-    printed = command("finetune", "--model", vit, "--data", colours, "--method", method, "--out", tmp_path, "--batch-size", 8)
+    printed = command(
+        "finetune", "--model", vit, "--data", colours, "--method", method, "--out", tmp_path, "--batch-size", 8
+    )
     metrics = metrics_of(tmp_path)
     assert metrics["accuracy"] == 1 and metrics["history"][-1]["loss"] < metrics["history"][0]["loss"]
     assert f"images/s, {metrics['backend']} back end" in printed
@@ -38,7 +40,20 @@ def test_an_earlier_run_is_kept(command, vit, colours, tmp_path):
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(command, vit, colours, tmp_path, monkeypatch):
-    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 4, "--dropout", 0.2, "--drop-path", 0.3, "--out"
+    arguments = (
+        "finetune",
+        "--model",
+        vit,
+        "--data",
+        colours,
+        "--epochs",
+        4,
+        "--dropout",
+        0.2,
+        "--drop-path",
+        0.3,
+        "--out",
+    )
     command(*arguments, tmp_path / "unbroken")
     train_epoch, seen = loop._train_epoch, []
 
@@ -117,7 +132,9 @@ def test_questions(command, blip, media):
     options = "--data", media / "rows.csv", "--eval-data", media / "rows.csv", "--frames", 3, "--out", media / "run"
     command("finetune", "--model", blip, *options, "--epochs", 30, "--lr", 0.01, "--scale", 1)
     assert metrics_of(media / "run")["accuracy"] == 1
-    printed = command("predict", media / "run", media / "blue.mp4", "--question", "what colour?", "--plot", media / "w.png")
+    printed = command(
+        "predict", media / "run", media / "blue.mp4", "--question", "what colour?", "--plot", media / "w.png"
+    )
     assert printed.split("\t")[1:] == ["what colour?", "blue\n"] and Image.open(media / "w.png").width > 300
     with pytest.raises(SystemExit, match="give --question"):
         command("predict", media / "run", media / "blue.mp4")
@@ -133,7 +150,9 @@ def test_retrieval(command, blip, media):
     options = "--data", media / "rows.jsonl", "--frames", 3, "--out", media / "run"
     command("finetune", "--model", blip, *options, "--epochs", 50, "--lr", 0.01, "--scale", 1)
     assert [metrics_of(media / "run")[f"R@{k}"] for k in (1, 5, 10)] == [1, 1, 1]
-    lines = command("predict", media / "run", media / "red.mp4", "--caption", "a red square", "--caption", "a blue square")
+    lines = command(
+        "predict", media / "run", media / "red.mp4", "--caption", "a red square", "--caption", "a blue square"
+    )
     right, wrong = (float(line.split("\t")[2]) for line in lines.splitlines())
     assert right > 0.5 > wrong
 
@@ -157,11 +176,28 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
     for task in ("dtd", "kitti"):
         (tmp_path / task).mkdir()
         for name, indices in lists.items():
-            lines = [f"{colours / colour / f'{i}.png'} {label}" for label, colour in enumerate(COLOURS) for i in indices]
+            lines = [
+                f"{colours / colour / f'{i}.png'} {label}" for label, colour in enumerate(COLOURS) for i in indices
+            ]
             (tmp_path / task / f"{name}.txt").write_text("\n".join(lines))
     out, runs, finetune = tmp_path / "out", [], vtab.finetune
     monkeypatch.setattr(vtab, "finetune", lambda *args, **rest: (runs.append(args[1]), finetune(*args, **rest))[1])
-    arguments = "vtab", tmp_path, "--model", vit, "--epochs", 2, "--image-size", 16, "--scale", 0.1, "--scale", 10, "--out", out
+    arguments = (
+        "vtab",
+        tmp_path,
+        "--model",
+        vit,
+        "--epochs",
+        2,
+        "--image-size",
+        16,
+        "--scale",
+        0.1,
+        "--scale",
+        10,
+        "--out",
+        out,
+    )
     assert "average of the group means" in command(*arguments) and len(runs) == 6
     search = {scale: metrics_of(out / "dtd" / "search" / f"rank8-scale{scale}") for scale in (0.1, 10)}
     final = metrics_of(out / "dtd")

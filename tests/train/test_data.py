@@ -53,7 +53,9 @@ def test_class_folders_as_people_keep_them(train, test, tmp_path):
     assert (len(data.train), len(data.test)) == ((6, 6) if test else (4, 2))
 
 
-@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+@pytest.mark.parametrize(
+    "encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")]
+)
 def test_vtab_lists(encoding, newline, tmp_path):
     files = [save(tmp_path / "images" / name) for name in ("café 1.png", "b.png")]
     for name in ("train800val200", "test"):
@@ -62,7 +64,9 @@ def test_vtab_lists(encoding, newline, tmp_path):
     assert data.train == data.test == [(files[0], "10"), (files[1], "2")] and data.classes == ["2", "10"]
 
 
-@pytest.mark.parametrize("line, message", [("a.png", "line 2: expected a path and"), ("b.png 1", "line 2: 'b.png' does not exist")])
+@pytest.mark.parametrize(
+    "line, message", [("a.png", "line 2: expected a path and"), ("b.png 1", "line 2: 'b.png' does not exist")]
+)
 def test_a_bad_list_line_is_named(line, message, tmp_path):
     save(tmp_path / "a.png")
     for name in ("train800", "val200"):
@@ -72,7 +76,10 @@ def test_a_bad_list_line_is_named(line, message, tmp_path):
 
 
 CLEAN = 'image,question,answer\na.png,"Café, or tea?",2\na.png,Is it null?,NA\n'
-AS_JSON = [{"image": "a.png", "question": "Café, or tea?", "answer": 2}, {"Image": "a.png", "question": "Is it null?", "answer": "NA"}]
+AS_JSON = [
+    {"image": "a.png", "question": "Café, or tea?", "answer": 2},
+    {"Image": "a.png", "question": "Is it null?", "answer": "NA"},
+]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,10 @@ AS_JSON = [{"image": "a.png", "question": "Café, or tea?", "answer": 2}, {"Imag
 def test_tables_as_spreadsheets_save_them(name, text, encoding, tmp_path):
     image = save(tmp_path / "a.png").resolve()
     (tmp_path / name).write_bytes(text.encode(encoding))
-    assert [row[:3] for row in read_rows(tmp_path / name)] == [(image, "Café, or tea?", "2"), (image, "Is it null?", "NA")]
+    assert [row[:3] for row in read_rows(tmp_path / name)] == [
+        (image, "Café, or tea?", "2"),
+        (image, "Is it null?", "NA"),
+    ]
 
 
 @pytest.mark.parametrize(

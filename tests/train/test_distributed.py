@@ -44,6 +44,8 @@ def test_finetune(launcher, method, extra, command, vit, colours, tmp_path):
     one, two = (json.loads((tmp_path / name / "metrics.json").read_bytes()) for name in ("one", "two"))
     assert (one["processes"], two["processes"]) == (1, 2)
     for name in ("loss", "accuracy"):
-        assert [epoch[name] for epoch in two["history"]] == pytest.approx([epoch[name] for epoch in one["history"]], 1e-5)
+        assert [epoch[name] for epoch in two["history"]] == pytest.approx(
+            [epoch[name] for epoch in one["history"]], 1e-5
+        )
     one, two = (adapter_format.read(tmp_path / name).tensors for name in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-5)

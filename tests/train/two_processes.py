@@ -28,7 +28,9 @@ def check(config, shard, checkpointed, folder):
     for _ in range(2):
         single(pixels).logits.square().mean().backward()
         wrapped(pixels[rank::2]).logits.square().mean().backward()
-        expected, actual = ({n: whole(p.grad) for n, p in m.named_parameters() if p.requires_grad} for m in (single, model))
+        expected, actual = (
+            {n: whole(p.grad) for n, p in m.named_parameters() if p.requires_grad} for m in (single, model)
+        )
         zoo.assert_same_gradients(actual, expected)
         for optimizer in optimizers:
             optimizer.step()
