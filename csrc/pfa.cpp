@@ -4,7 +4,9 @@
 namespace pyfact::PYFACT_LEVEL {
 namespace {
 
-constexpr Index kStreamFrom = 3 << 20;  // floats: with its source, this fills a last-level cache
+// Output sizes, in floats, that are written past the cache. Below, source and output fit in it together. Above, the
+// allocator maps fresh pages, which the system has just zeroed into the cache.
+constexpr Index kStreamFrom = 3 << 20, kStreamTo = 8 << 20;
 
 bool is_real(const Pfa& p, Index frame) { return !p.mask || p.mask[frame]; }
 
@@ -52,8 +54,8 @@ void weigh_token(const Pfa& p, Index token, const float* source, float* target) 
     return;
   }
   const float weight = token % p.tokens ? p.weights[frame] : 1;
-  const bool outgrows_cache = p.batch * p.count * p.tokens * width >= kStreamFrom;
-  if (outgrows_cache && width % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 64 == 0) {
+  const Index size = p.batch * p.count * p.tokens * width;
+  if (size >= kStreamFrom && size < kStreamTo && width % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 64 == 0) {
     for (Index i = 0; i < width; i += kLanes) stream(target + i, load(source + i) * weight);
   } else {
     for_vectors(width, PYFACT_LANES_BODY(i, n) { store(target + i, load(source + i, n) * weight, n); });

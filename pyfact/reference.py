@@ -1,6 +1,6 @@
 """Eager twins of `pyfact.ops`: the formulas as one would write them on paper, for any device and float dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,8 @@ from torch import Tensor
 from .kernels.calls import sum_dtype
 
 __all__ = ["matrix_batch_linear", "pfa", "tt_linear", "tt_weight", "tucker_linear", "tucker_weight", "uniadapter"]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
 
 def draw_keep(shape: Sequence[int], dropout: float, device: torch.device) -> Tensor:
@@ -120,7 +122,7 @@ def uniadapter(
 ) -> Tensor:
     """residual + scale * (act(x down^T + down_bias) (sum of ups)^T + up_bias)"""
     down_bias, up_bias = (b if b is None else b.to(x.dtype) for b in (down_bias, up_bias))
-    hidden = {"relu": F.relu, "gelu": F.gelu}[activation](F.linear(x, down.to(x.dtype), down_bias))
+    hidden = _ACTIVATIONS[activation](F.linear(x, down.to(x.dtype), down_bias))
     branch = scale * F.linear(hidden, sum(ups[1:], ups[0]).to(x.dtype), up_bias)
     if isinstance(residual, Tensor):
         return residual + branch

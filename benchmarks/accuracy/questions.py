@@ -1,6 +1,6 @@
 """BLIP on constructed questions about Fashion-MNIST images, alone and in clips with distracting frames.
 
-Nothing is tuned: every variant trains with the same settings, which were fixed beforehand.
+Every variant trains with the same settings. Much smaller sizes leave them all near chance.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from pyfact.train.settings import Settings
 
 from .common import CLASSES, DEBIAN_FOLDER, RunLog, fashion_mnist
 
-BOTTLENECK, LEARNING_RATE, BATCH, FRAMES, FRAME_TEMPERATURE = 64, 3e-3, 16, 3, 0.1
+BOTTLENECK, LEARNING_RATE, BATCH, FRAMES, FRAME_TEMPERATURE = 64, 1e-3, 8, 3, 0.1
 ON_IMAGES = {
     "UniAdapter": pyfact.UniAdapterConfig(BOTTLENECK),
     "Three separate adapters": pyfact.UniAdapterConfig(BOTTLENECK, share=False),
@@ -64,12 +64,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS / "accuracy-questions.json")
     parser.add_argument("--model", default=DEFAULTS["model"])
     sizes = {
-        "image-size": 64,
+        "image-size": 96,
         "epochs": 1,
-        "train-images": 480,
-        "test-images": 320,
-        "train-clips": 320,
-        "test-clips": 160,
+        "train-images": 2000,
+        "test-images": 500,
+        "train-clips": 1200,
+        "test-clips": 300,
     }
     for name, default in (sizes | {"seeds": 3}).items():
         parser.add_argument(f"--{name}", type=int, default=default)

@@ -85,7 +85,7 @@ def fact_forward(
 
 
 def _prologue_backward(call: FactCall, stats: Tensor, dz: Tensor) -> Tensor:
-    if call.prologue == "layer_norm":
+    if call.norm_weight is not None:
         grad = dz.to(stats.dtype) * call.norm_weight
         unit = (call.x - stats[:, :1]) * stats[:, 1:]
         centred = grad - grad.mean(1, keepdim=True) - unit * (grad * unit).mean(1, keepdim=True)

@@ -33,7 +33,8 @@ _RETRIEVAL_HEADS = ("vision_proj", "text_proj", "itm_head")
 
 def _tucker_as_tt(core: Tensor, p: Tensor) -> dict[str, Tensor]:
     """The matrices that a TT file would hold. Each MLP block interleaves four slices, so no Tucker form equals it."""
-    rank, matrices = len(core), {}
+    rank = len(core)
+    matrices: dict[str, Tensor] = {}
     for layer, slices in enumerate(torch.einsum("abc,cj->jab", core, p).unflatten(0, (-1, 12))):
         matrices |= {f"blocks.{layer}.{name}_FacTs.weight": slices[i].T for i, name in enumerate(_ATTENTION.values())}
         matrices[f"blocks.{layer}.mlp.fc1_FacTs.weight"] = slices[4:8].permute(2, 0, 1).reshape(4 * rank, rank)

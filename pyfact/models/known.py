@@ -5,18 +5,20 @@ from dataclasses import replace
 from .family import FAMILIES, Family, PreNorm
 
 QKV = ("q", "k", "v")
-MLP = {"mlp.fc1": "up", "mlp.fc2": "down"}
+Linears = dict[str, str | tuple[str, ...]]
+
+MLP: Linears = {"mlp.fc1": "up", "mlp.fc2": "down"}
 
 
 def _hf(model: str, block: str, file: str = "") -> str:
     return f"transformers.models.{model}.modeling_{file or model}.{block}"
 
 
-def _projections(attention: str, output: str = "o_proj") -> dict[str, str]:
-    return {f"{attention}.{role}_proj": role for role in QKV} | {f"{attention}.{output}": "o"}
+def _projections(attention: str, output: str = "o_proj") -> Linears:
+    return {**{f"{attention}.{role}_proj": role for role in QKV}, f"{attention}.{output}": "o"}
 
 
-def _bert_attention(attention: str, inner: str = "self", prefix: str = "") -> dict[str, str]:
+def _bert_attention(attention: str, inner: str = "self", prefix: str = "") -> Linears:
     linears = {f"{inner}.query": "q", f"{inner}.key": "k", f"{inner}.value": "v", "output.dense": "o"}
     return {f"{attention}.{path}": prefix + role for path, role in linears.items()}
 
@@ -54,7 +56,7 @@ _DINOV2_LAYOUT_5_17 = replace(
     attention_dropout="attention.attention.dropout_prob",
     activation="mlp.activation",
 )
-_SWIGLUS: list[dict[str, str | tuple[str, ...]]] = [
+_SWIGLUS: list[Linears] = [
     {"mlp.gate_proj": "gate", "mlp.up_proj": "up", "mlp.down_proj": "down"},
     {"mlp.weights_in": ("gate", "up"), "mlp.weights_out": "down"},
 ]

@@ -58,7 +58,7 @@ class Runner:
 
     def batches(self, examples: Sequence[Any], groups: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
         device = self.accelerator.device
-        loader = DataLoader(
+        loader: DataLoader[Any] = DataLoader(
             examples,  # type: ignore[arg-type]
             batch_sampler=[list(group) for group in groups],
             collate_fn=self.task.collate,

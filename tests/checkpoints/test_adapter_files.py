@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import pyfact
@@ -234,3 +235,11 @@ def test_a_hub_id(tmp_path, monkeypatch):
     for missing in ("acme/other", tmp_path / "nothing"):
         with pytest.raises(FileNotFoundError, match="no .*folder"):
             pyfact.load_adapter(model, missing)
+
+
+@pytest.mark.parametrize("version", ["5.17", "5.27"])
+def test_an_adapter_saved_under_another_transformers(version):
+    """DINOv2's module names differ between the two, and 5.17 fuses SwiGLU's gate and up."""
+    folder = ROOT / "tests" / "fixtures" / "dinov2-swiglu"
+    model = pyfact.load_adapter(hf.AutoModelForImageClassification.from_pretrained(folder), folder / version)
+    assert_near(model(backbone_inputs()[0]).logits, torch.tensor(model.pyfact.metadata["logits"]), 1e-5)
