@@ -58,7 +58,7 @@ def _csv_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any]
         if "\n".join(lines[line - 1 : start + reader.line_num]).count('"') % 2 and any("\n" in cell for cell in cells):
             raise ValueError(f"{file}, line {line}: a quote is never closed")
         if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != header:
-            yield line, dict(zip(header, cells, strict=False))
+            yield line, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
         line = start + reader.line_num + 1
 
 

@@ -107,6 +107,7 @@ def test_tables_as_spreadsheets_save_them(name, text, encoding, tmp_path):
     "name, text, message",
     [
         ("r.csv", CLEAN + "a.png,one, two,x\n", "line 4: more cells"),
+        ("r.csv", CLEAN + "a.png\n", "line 4: the question is missing"),
         ("r.csv", CLEAN + "a.png,why?,\n", "line 4: the answer is missing"),
         ("r.csv", CLEAN + 'a.png,why?,"open\na.png,who?,me\n', "line 4: a quote is never closed"),
         ("r.csv", CLEAN + "b.png,why?,so\n", "line 4: 'b.png' does not exist"),
