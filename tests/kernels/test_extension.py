@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from pyfact import ops
-from pyfact.backends import cpp
 from tests.oracle import fact_inputs
+
+# `make gpu` runs without it. Elsewhere a missing extension fails the ops' own tests.
+cpp = pytest.importorskip("pyfact.backends.cpp", exc_type=ImportError)
 
 
 def test_an_unproven_level_is_never_chosen_unasked():

@@ -33,6 +33,14 @@ def test_known_blocks_fuse(name):
     assert count_calls(zoo.adapted(name, FacTConfig(fuse_blocks=False)), "gelu") == 2
 
 
+@pytest.mark.parametrize("name", ["clip", "siglip", "blip_retrieval", "dinov2_swiglu"])
+def test_norms_fuse_in_these_vision_towers(name):
+    fused, unfused = (
+        count_calls(zoo.adapted(name, FacTConfig(fuse_blocks=fuse)), "native_layer_norm") for fuse in (True, False)
+    )
+    assert unfused - fused == (2 if name == "dinov2_swiglu" else 4)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name, kind, roles", [("vit", "tt", None), ("vit", "matrix_batch", ("q", "v")), ("timm_vit", "tucker", None)]
