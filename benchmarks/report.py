@@ -129,7 +129,12 @@ def mean_and_spread(runs: Sequence[Results]) -> tuple[float, float]:
 
 def accuracy_table(groups: dict[str, list[Results]]) -> str:
     rows = [
-        [name, f"{runs[0]['parameters']:,}", len(runs), "{:.1f} ± {:.1f}".format(*mean_and_spread(runs))]
+        [
+            name,
+            f"{runs[0]['parameters']:,}",
+            len(runs),
+            ("{:.1f} ± {:.1f}" if len(runs) > 1 else "{:.1f}").format(*mean_and_spread(runs)),
+        ]
         for name, runs in groups.items()
     ]
     return table(["method", "parameters", "seeds", "test accuracy, %"], rows)
@@ -145,6 +150,8 @@ def plot_accuracy(groups: dict[str, list[Results]]) -> None:
         elif "reference" not in name:
             axes.errorbar(runs[0]["parameters"], mean, spread, fmt="o", capsize=3, label=name)
     axes.set(xscale="log", xlabel="trainable parameters, the head aside", ylabel="test accuracy, %")
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.set_xlim(left=1e4)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(DOCS / "accuracy.png", dpi=110)
 

@@ -167,8 +167,8 @@ def fit(
         bar = progress.add_task(backend, total=settings.epochs * size, completed=len(history) * size)
 
         def advance(count: int) -> None:
-            speed = progress.tasks[0].speed or 0
-            progress.update(bar, advance=count, description=f"{speed:.0f} images/s, {backend} back end")
+            speed = (progress.tasks[0].completed + count - epoch * size) / (time.perf_counter() - start)
+            progress.update(bar, advance=count, description=f"{speed:.1f} images/s, {backend} back end")
 
         for epoch in range(len(history), settings.epochs):
             start = time.perf_counter()

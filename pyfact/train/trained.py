@@ -82,7 +82,7 @@ class Trained:
                 panel.set_axis_off()
             for panel, frame, weight in zip(panels, self.task.frames_of(Row(media, text)), weights, strict=False):
                 panel.imshow(frame)
-                panel.set_title(f"{weight:.2f}", fontweight="bold" if weight == max(weights) else "normal")
+                panel.set_title(f"{weight:.3f}", fontweight="bold" if weight == max(weights) else "normal")
         file.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(file, dpi=110)
 
