@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import ALL_REGISTERS, DEFAULT_GEMM, GELU_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, DEFAULT_GEMM, LEAN_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
 
 
 class LowRank(NamedTuple):
@@ -130,8 +130,8 @@ def gemm(
     if a is None:
         tiles = streaming_tiles(out.dtype, columns, block)
     tiles = tiles or gemm_candidates(out.dtype, (inner, columns, block))[0]
-    if activation == "gelu" and tiles == DEFAULT_GEMM:
-        tiles = GELU_GEMM
+    if (activation == "gelu" or rank > 32) and tiles == DEFAULT_GEMM:
+        tiles = LEAN_GEMM
     gemm_kernel[(ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),)](
         a,
         b,

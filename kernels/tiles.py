@@ -18,7 +18,7 @@ ALL_REGISTERS = 255
 
 SMALL_GEMM = Tiles(64, 64, 16, 8, 2)
 DEFAULT_GEMM = Tiles(128, 128, 64, 8, 3)
-GELU_GEMM = Tiles(64, 128, 64, 8, 3)  # erf needs the registers
+LEAN_GEMM = Tiles(64, 128, 64, 8, 3)  # leaves registers for erf, or for a long rank loop
 
 
 def is_half(dtype: torch.dtype) -> bool:
