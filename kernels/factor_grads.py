@@ -10,7 +10,7 @@ from torch import Tensor
 from .calls import FactCall, FactState, ceil_div
 from .primitives import block_start, cast, dot, dot_precision, gelu, gelu_slope, normalize
 from .project import three
-from .tiles import ALL_REGISTERS, rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, factor_grad_rows, rank_tile, streaming_tiles
 
 ROW_SPLITS = 16
 
@@ -196,7 +196,7 @@ def factor_grads(
             UP_TILES=up_tiles,
             PROLOGUE=call.prologue,
             PRECISION=dot_precision(call.dtype),
-            BLOCK_M=tiles.m if call.prologue == "none" else tiles.m // 2,
+            BLOCK_M=factor_grad_rows(tiles, call.prologue),
             BLOCK_C=tiles.n,
             BLOCK_IN=rank_tile(in_rank, call.dtype),
             BLOCK_OUT=rank_tile(out_rank, call.dtype),

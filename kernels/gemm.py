@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import ALL_REGISTERS, DEFAULT_GEMM, LEAN_GEMM, Tiles, gemm_candidates, rank_tile, streaming_tiles
+from .tiles import Tiles, gemm_candidates, gemm_register_limit, rank_tile, streaming_tiles, without_spills
 
 
 class LowRank(NamedTuple):
@@ -129,9 +129,7 @@ def gemm(
         b = b.contiguous()
     if a is None:
         tiles = streaming_tiles(out.dtype, columns, block)
-    tiles = tiles or gemm_candidates(out.dtype, (inner, columns, block))[0]
-    if (activation == "gelu" or rank > 32) and tiles == DEFAULT_GEMM:
-        tiles = LEAN_GEMM
+    tiles = without_spills(tiles or gemm_candidates(out.dtype, (inner, columns, block))[0], activation, rank)
     gemm_kernel[(ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),)](
         a,
         b,
@@ -160,7 +158,6 @@ def gemm(
         BLOCK_R=rank_tile(rank, out.dtype) if a is None else 16,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        # The large tiles are best left to ptxas, which fits two blocks on a multiprocessor without spilling.
-        maxnreg=None if tiles.m == 128 and rank % 8 == 0 else ALL_REGISTERS,
+        maxnreg=gemm_register_limit(tiles, rank),
     )
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .calls import FactCall, FactState, ceil_div
 from .primitives import block_start, cast, dot, dot_precision, gelu, normalize
-from .tiles import ALL_REGISTERS, rank_tile, streaming_tiles
+from .tiles import ALL_REGISTERS, project_tiles
 
 
 @triton.jit
@@ -151,7 +151,7 @@ def _launch(
     factor, (rows, stride) = call.up if backward else call.down, parts[0].shape
     prologue, rank = "none" if backward else call.prologue, factor.shape[-1]
     norm = (call.norm_weight, call.norm_bias, stats) if prologue == "layer_norm" else (None, None, None)
-    tiles = streaming_tiles(call.dtype, stride, call.block)
+    tiles = project_tiles(call.dtype, prologue, rank, stride, call.block)
     project_kernel[(ceil_div(rows, tiles.m),)](
         *three(parts),
         factor,
@@ -177,8 +177,8 @@ def _launch(
         PRECISION=dot_precision(call.dtype),
         BLOCK_M=tiles.m,
         BLOCK_K=tiles.k,
-        BLOCK_R=min(32, rank_tile(rank, call.dtype)) if prologue != "none" else rank_tile(rank, call.dtype),
-        num_warps=tiles.warps * (2 if prologue == "gelu" and rank > 16 else 1),
+        BLOCK_R=tiles.n,
+        num_warps=tiles.warps,
         num_stages=tiles.stages,
         maxnreg=ALL_REGISTERS,
     )

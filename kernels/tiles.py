@@ -54,6 +54,27 @@ def streaming_tiles(dtype: torch.dtype, *widths: int) -> Tiles:
     return Tiles(64, 64, 64, 4, 3) if is_half(dtype) and is_aligned(*widths) else Tiles(32, 32, 32, 4, 2)
 
 
+def project_tiles(dtype: torch.dtype, prologue: str, rank: int, *widths: int) -> Tiles:
+    """`n` is the rank tile. A prologue needs registers of its own."""
+    tiles, n = streaming_tiles(dtype, *widths), rank_tile(rank, dtype)
+    warps = tiles.warps * (2 if prologue == "gelu" and rank > 16 else 1)
+    return tiles._replace(n=n if prologue == "none" else min(32, n), warps=warps)
+
+
+def factor_grad_rows(tiles: Tiles, prologue: str) -> int:
+    """Rows per step. Recomputing a prologue needs registers of its own."""
+    return tiles.m if prologue == "none" else tiles.m // 2
+
+
+def without_spills(tiles: Tiles, activation: str, rank: int) -> Tiles:
+    return LEAN_GEMM if tiles == DEFAULT_GEMM and (activation == "gelu" or rank > 32) else tiles
+
+
+def gemm_register_limit(tiles: Tiles, rank: int) -> int | None:
+    """The large tiles are best left to ptxas, which fits two blocks on a multiprocessor without spilling."""
+    return None if tiles.m == 128 and rank % 8 == 0 else ALL_REGISTERS
+
+
 def bottleneck_tiles(dtype: torch.dtype, width: int, bottleneck: int, activation: str) -> Tiles | None:
     """`n` holds the whole bottleneck; None if that does not fit on chip."""
     n = max(16, power_of_two(bottleneck))
