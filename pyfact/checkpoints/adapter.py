@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..models import heads as head_tools
 from ..models.family import Block, find, find_blocks, weight_of
 from ..models.holder import Holder, find_holder, require_holder, unwrap
-from ..models.lifecycle import Model, current_heads, detach, is_sharded, make_plan
+from ..models.lifecycle import Model, blocks_to_adapt, current_heads, detach, is_sharded, make_plan
 from . import format as adapter_format
 from .format import AdapterError, Stored
 
@@ -124,9 +124,7 @@ def install(model: nn.Module, stored: Stored, source: object, check_base: bool =
     try:
         if old is not None and not old.switch.on:
             raise ValueError("the model is inside disable_adapter")
-        if is_sharded(root):
-            raise ValueError("the model is sharded; load the adapter first, then call fully_shard")
-        blocks = find_blocks(root)
+        blocks = blocks_to_adapt(root)
         families = sorted({block.family.name for block in blocks})
         if stored.families is not None and stored.families != families:
             raise ValueError(
@@ -134,7 +132,7 @@ def install(model: nn.Module, stored: Stored, source: object, check_base: bool =
                 f"and this model is a {'/'.join(families)}"
             )
         # With the same config the tensors are filled in place, so optimisers and compiled graphs stay valid.
-        plan = None if old is not None and old.config == stored.config else make_plan(root, stored.config, old)
+        plan = None if old is not None and old.config == stored.config else make_plan(root, blocks, stored.config, old)
         holder = plan.holder if plan is not None else old
         assert holder is not None
         shapes = {name: tensor.shape for name, tensor in stored.tensors.items()}

@@ -72,12 +72,13 @@ def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(module, "unshard") for module in model.modules())
 
 
-def make_plan(model: nn.Module, config: Config, replacing: Holder | None = None) -> Plan:
-    if not isinstance(config, FacTConfig | UniAdapterConfig):
-        raise TypeError(f"config must be a FacTConfig or a UniAdapterConfig, not {type(config).__name__}")
+def blocks_to_adapt(model: nn.Module) -> list[Block]:
     if is_sharded(model):
         raise ValueError("this model is sharded: apply or load the adapter first, then call fully_shard")
-    blocks = find_blocks(model)
+    return find_blocks(model)
+
+
+def make_plan(model: nn.Module, blocks: list[Block], config: Config, replacing: Holder | None = None) -> Plan:
     if replacing is None:
         stand_ins = [value for block in blocks for module in block.module.modules() for value in vars(module).values()]
         if find_holder(model) or any(
@@ -93,7 +94,10 @@ def make_plan(model: nn.Module, config: Config, replacing: Holder | None = None)
 
 def apply(model: Model, config: Config) -> Model:
     """Adapts the model in place: freezes the backbone, and leaves the adapter and the task head trainable."""
-    plan = make_plan(unwrap(model), config)
+    if not isinstance(config, FacTConfig | UniAdapterConfig):
+        raise TypeError(f"config must be a FacTConfig or a UniAdapterConfig, not {type(config).__name__}")
+    root = unwrap(model)
+    plan = make_plan(root, blocks_to_adapt(root), config)
     initialize(plan.holder)
     plan.attach()
     return model
