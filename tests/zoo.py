@@ -119,6 +119,19 @@ def adapted(name, config, seed=1):
     return randomize(pyfact.apply(model, config), seed)
 
 
+def trained(name, config, classes=None, seed=1):
+    """Adapted, with the head changed too."""
+    model = build(name)
+    if classes:
+        model.classifier = torch.nn.Linear(32, len(classes))
+        model.config.id2label, model.num_labels = dict(enumerate(classes)), len(classes)
+    randomize(pyfact.apply(model, config), seed)
+    for path in model.pyfact.head_paths.values():
+        for parameter in model.get_submodule(path).parameters():
+            parameter.data += seed * torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+    return model
+
+
 def gradients(model, output):
     names, parameters = zip(*((n, p) for n, p in model.named_parameters() if p.requires_grad), strict=True)
     model.zero_grad()

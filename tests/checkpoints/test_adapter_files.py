@@ -16,18 +16,6 @@ from tests.oracle import ROOT, assert_near
 AUTHORS = UniAdapterConfig(3, bias=True, input_norm=True, cross_norm=True, kv_rank=2)
 
 
-def trained(name, config, classes=None, seed=1):
-    model = zoo.build(name)
-    if classes:
-        model.classifier = torch.nn.Linear(32, len(classes))
-        model.config.id2label, model.num_labels = dict(enumerate(classes)), len(classes)
-    zoo.randomize(pyfact.apply(model, config), seed)
-    for path in model.pyfact.head_paths.values():
-        for parameter in model.get_submodule(path).parameters():
-            parameter.data += seed * torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
-    return model
-
-
 def snapshot(model):
     tensors = {name: (p.requires_grad, p.tolist()) for name, p in model.named_parameters()}
     modules = [(type(m), "forward" in vars(m), len(m._forward_hooks)) for m in model.modules()]
@@ -45,7 +33,7 @@ def snapshot(model):
     ],
 )
 def test_round_trip(name, config, tmp_path):
-    model = trained(name, config)
+    model = zoo.trained(name, config)
     pyfact.save_adapter(model, tmp_path / "my rün")
     loaded = pyfact.load_adapter(zoo.build(name), str(tmp_path / "my rün"))
     assert loaded.pyfact.config == config
@@ -72,10 +60,10 @@ def backbone_inputs():
 
 def test_swapping_leaves_nothing_of_the_last(tmp_path):
     tasks = [
-        trained("vit", FacTConfig(rank=4), ["a", "b", "c", "d", "$e$ [f]"], seed=1),
-        trained("vit", FacTConfig(rank=4), ["x", "y"], seed=2),
-        trained("vit", UniAdapterConfig(4), seed=3),
-        trained("vit", FacTConfig("matrix_batch", 2, roles=["q"], head=[]), seed=4),
+        zoo.trained("vit", FacTConfig(rank=4), ["a", "b", "c", "d", "$e$ [f]"], seed=1),
+        zoo.trained("vit", FacTConfig(rank=4), ["x", "y"], seed=2),
+        zoo.trained("vit", UniAdapterConfig(4), seed=3),
+        zoo.trained("vit", FacTConfig("matrix_batch", 2, roles=["q"], head=[]), seed=4),
     ]
     for index, task in enumerate(tasks):
         pyfact.save_adapter(task, tmp_path / str(index))
@@ -92,14 +80,14 @@ def test_swapping_leaves_nothing_of_the_last(tmp_path):
 
 
 def test_loading_the_same_config_keeps_an_optimisers_tensors(tmp_path):
-    pyfact.save_adapter(trained("vit", FacTConfig()), tmp_path)
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig()), tmp_path)
     model = pyfact.apply(zoo.build("vit"), FacTConfig())
     before = [id(p) for p in model.parameters()]
     assert [id(p) for p in pyfact.load_adapter(model, tmp_path).parameters()] == before
 
 
 def test_labels_and_metadata_of_a_timm_model(tmp_path):
-    pyfact.save_adapter(trained("timm_vit", FacTConfig()), tmp_path, labels=["a", "b", "ç"], metadata={"size": 16})
+    pyfact.save_adapter(zoo.trained("timm_vit", FacTConfig()), tmp_path, labels=["a", "b", "ç"], metadata={"size": 16})
     holder = pyfact.load_adapter(zoo.timm_vit().requires_grad_(False), tmp_path, check_base=False).pyfact
     assert (holder.labels, holder.metadata) == (["a", "b", "ç"], {"size": 16})
 
@@ -158,9 +146,9 @@ def edit_bytes(change):
     ],
 )
 def test_a_bad_adapter_is_refused_and_changes_nothing(damage, message, loaded_before, tmp_path):
-    pyfact.save_adapter(trained("vit", FacTConfig(rank=4)), tmp_path)
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig(rank=4)), tmp_path)
     damage(tmp_path)
-    model = zoo.build("vit") if loaded_before is None else trained("vit", loaded_before, ["p", "q"], seed=7)
+    model = zoo.build("vit") if loaded_before is None else zoo.trained("vit", loaded_before, ["p", "q"], seed=7)
     before = snapshot(model)
     with pytest.raises(AdapterError, match=message):
         pyfact.load_adapter(model, tmp_path)
@@ -169,14 +157,14 @@ def test_a_bad_adapter_is_refused_and_changes_nothing(damage, message, loaded_be
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_description_saved_on_windows(encoding, tmp_path):
-    pyfact.save_adapter(trained("vit", FacTConfig()), tmp_path)
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig()), tmp_path)
     file = tmp_path / "adapter.json"
     file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
     assert pyfact.load_adapter(zoo.build("vit"), tmp_path).config.id2label[2] == "émeu"
 
 
 def test_other_weights_of_the_same_shape(tmp_path):
-    model, other = trained("vit", FacTConfig()), zoo.build("vit", seed=9)
+    model, other = zoo.trained("vit", FacTConfig()), zoo.build("vit", seed=9)
     model.name_or_path = "acme/first"
     pyfact.save_adapter(model, tmp_path)
     with pytest.warns(UserWarning, match="weights differ"):
@@ -191,7 +179,7 @@ def test_other_weights_of_the_same_shape(tmp_path):
 
 @pytest.mark.parametrize("fails_at", [0, 1])
 def test_an_interrupted_save_keeps_the_last_adapter(fails_at, tmp_path, monkeypatch):
-    old, new, replace, calls = trained("vit", FacTConfig()), trained("vit", FacTConfig(rank=3)), os.replace, []
+    old, new, replace, calls = zoo.trained("vit", FacTConfig()), zoo.trained("vit", FacTConfig(rank=3)), os.replace, []
     pyfact.save_adapter(old, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
 
@@ -204,12 +192,12 @@ def test_an_interrupted_save_keeps_the_last_adapter(fails_at, tmp_path, monkeypa
         patch.setattr(os, "replace", interrupted)
         pyfact.save_adapter(new, tmp_path)
     assert torch.equal(zoo.run(pyfact.load_adapter(zoo.build("vit"), tmp_path)), zoo.run(old))
-    pyfact.save_adapter(trained("vit", FacTConfig(rank=2)), tmp_path)
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig(rank=2)), tmp_path)
     assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
 
 
 def test_saving_says_what_would_be_lost(tmp_path):
-    model = trained("vit", FacTConfig())
+    model = zoo.trained("vit", FacTConfig())
     model.vit.layernorm.requires_grad_(True)
     with pytest.warns(UserWarning, match="not saved: vit.layernorm.weight"):
         pyfact.save_adapter(model, tmp_path)
@@ -224,7 +212,7 @@ def test_a_hub_id(tmp_path, monkeypatch):
     """The real client, offline, on a cache that holds the repository."""
     from huggingface_hub import constants
 
-    model, commit, repository = trained("vit", FacTConfig()), "0" * 40, tmp_path / "models--acme--pets"
+    model, commit, repository = zoo.trained("vit", FacTConfig()), "0" * 40, tmp_path / "models--acme--pets"
     pyfact.save_adapter(model, tmp_path / "saved")
     shutil.copytree(tmp_path / "saved", repository / "snapshots" / commit)
     (repository / "refs").mkdir()

@@ -5,7 +5,6 @@ import transformers as hf
 import pyfact
 from pyfact import FacTConfig
 from tests import zoo
-from tests.checkpoints.test_adapter_files import trained
 
 peft = pytest.importorskip("peft")
 
@@ -21,14 +20,14 @@ peft = pytest.importorskip("peft")
     ],
 )
 def test_peft_gives_the_same_logits(name, config, tmp_path):
-    model = trained(name, config)
+    model = zoo.trained(name, config)
     pyfact.export_lora(model, tmp_path)
     loaded = peft.PeftModel.from_pretrained(zoo.build(name), tmp_path).eval()
     torch.testing.assert_close(zoo.run(loaded), zoo.run(model), rtol=0, atol=1e-4)
 
 
 def test_a_merged_model_is_plain(tmp_path):
-    model, pixels = trained("vit", FacTConfig()), zoo.inputs()[0]
+    model, pixels = zoo.trained("vit", FacTConfig()), zoo.inputs()[0]
     expected = model(pixels).logits
     pyfact.merge(model).save_pretrained(tmp_path)
     plain, report = hf.AutoModelForImageClassification.from_pretrained(tmp_path, output_loading_info=True)
