@@ -1,16 +1,17 @@
 """Fashion-MNIST, and a log of finished runs from which an experiment resumes."""
 
+import argparse
 import gzip
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.machine import describe
+from benchmarks.machine import RESULTS, describe
 from pyfact.train.finetune import write_json
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -29,19 +30,42 @@ def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Imag
     return [(Image.fromarray(image), CLASSES[label]) for image, label in zip(images[:count], labels, strict=False)]
 
 
+def make_parser(description: str | None, results: str, model: str, sizes: Mapping[str, int]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
+    parser.add_argument("--out", type=Path, default=RESULTS / results, help="holds the finished runs")
+    parser.add_argument("--model", default=model, help="a Hub id or a folder")
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=name.replace("-", " "))
+    return parser
+
+
 class RunLog:
+    """The file is read afresh at each step, so that several processes can fill it with different runs."""
+
     def __init__(self, file: Path, protocol: dict[str, Any]) -> None:
-        self.file = file
-        self.content = (
-            json.loads(file.read_bytes()) if file.exists() else {**describe(), "protocol": protocol, "runs": {}}
-        )
-        if self.content["protocol"] != protocol:
-            raise SystemExit(f"{file} holds runs of another protocol; pass another --out")
+        self.file, self.protocol = file, protocol
+        self.read()
+
+    @classmethod
+    def for_options(cls, options: argparse.Namespace) -> Self:
+        return cls(options.out, {name: v for name, v in vars(options).items() if name not in ("data", "out", "only")})
+
+    def read(self) -> dict[str, Any]:
+        if not self.file.exists():
+            return {**describe(), "protocol": self.protocol, "runs": {}}
+        content = json.loads(self.file.read_bytes())
+        if content["protocol"] != self.protocol:
+            raise SystemExit(f"{self.file} holds runs of another protocol; pass another --out")
+        return content
 
     def run(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if name not in self.content["runs"]:
-            start = time.process_time()
-            self.content["runs"][name] = measure() | {"cpu_seconds": round(time.process_time() - start)}
-            write_json(self.file, self.content)
-            print(name, self.content["runs"][name], flush=True)
-        return self.content["runs"][name]
+        if finished := self.read()["runs"].get(name):
+            return finished
+        start = time.process_time()
+        result = measure() | {"cpu_seconds": round(time.process_time() - start)}
+        content = self.read()
+        content["runs"][name] = result
+        write_json(self.file, content)
+        print(name, result, flush=True)
+        return result

@@ -1,24 +1,23 @@
 """The 1,000-image protocol on Fashion-MNIST: choose on 800 + 200 images, retrain on all 1,000, score test images."""
 
-import argparse
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import pyfact
-from benchmarks.machine import RESULTS
 from pyfact.models.family import find_blocks
 from pyfact.train.classification import classification_task
 from pyfact.train.labelled import Labelled
 from pyfact.train.loop import fit, make_accelerator
 from pyfact.train.settings import Settings
 
-from .common import CLASSES, DEBIAN_FOLDER, RunLog, fashion_mnist
+from .common import CLASSES, RunLog, fashion_mnist, make_parser
 
+SIZES = {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}
 PROMPTS = 4
 HEAD_GAIN = 50
 # Each method gets two learning rates, a factor of four apart, around its usual one.
@@ -66,15 +65,9 @@ def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto"
     return {"accuracy": history[-1]["accuracy"], "lr": settings.lr, "parameters": trained}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
-    parser.add_argument("--out", type=Path, default=RESULTS / "accuracy-images.json")
-    parser.add_argument("--model", default="facebook/dinov2-small")
-    for name, default in {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
-    log = RunLog(options.out, {name: value for name, value in vars(options).items() if name not in ("data", "out")})
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = make_parser(__doc__, "accuracy-images.json", "facebook/dinov2-small", SIZES).parse_args(arguments)
+    log = RunLog.for_options(options)
     images, split = fashion_mnist(options.data, "train", options.train_images), options.train_images * 4 // 5
     search = Labelled(images[:split], images[split:], CLASSES)
     final = Labelled(images, fashion_mnist(options.data, "t10k", options.test_images), CLASSES)

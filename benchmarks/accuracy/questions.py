@@ -1,41 +1,56 @@
-"""BLIP on constructed questions about Fashion-MNIST images, alone and in clips with distracting frames.
-
-Every variant trains with the same settings. Much smaller sizes leave them all near chance.
-"""
+"""BLIP on constructed questions about Fashion-MNIST images, alone and in clips with distracting frames."""
 
 import argparse
 import functools
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pyfact
-from benchmarks.machine import RESULTS
-from pyfact.train.labelled import digits
-from pyfact.train.language import DEFAULTS, Questions
-from pyfact.train.loop import Runner, fit, make_accelerator
+from pyfact.train.labelled import Example, digits
+from pyfact.train.language import DEFAULTS, Answer, Questions
+from pyfact.train.loop import Metrics, Runner, fit, make_accelerator
 from pyfact.train.rows import Row
 from pyfact.train.settings import Settings
 
-from .common import CLASSES, DEBIAN_FOLDER, RunLog, fashion_mnist
+from .common import CLASSES, RunLog, fashion_mnist, make_parser
 
-BOTTLENECK, LEARNING_RATE, BATCH, FRAMES, FRAME_TEMPERATURE = 64, 1e-3, 8, 3, 0.1
-ON_IMAGES = {
-    "UniAdapter": pyfact.UniAdapterConfig(BOTTLENECK),
-    "Three separate adapters": pyfact.UniAdapterConfig(BOTTLENECK, share=False),
-    "UniAdapter without the query residual": pyfact.UniAdapterConfig(BOTTLENECK, query_residual=False),
+# Chosen with UniAdapter on training images that no run here uses. The paper's scale, 0.1, learns too slowly.
+ADAPTER = pyfact.UniAdapterConfig(bottleneck=64, scale=1.0)
+LEARNING_RATE, BATCH, FRAMES, FRAME_TEMPERATURE = 2e-3, 16, 3, 0.1
+SIZES = {
+    "image-size": 64,
+    "epochs": 1,
+    "train-images": 2000,
+    "test-images": 1000,
+    "train-clips": 800,
+    "test-clips": 500,
+    "seeds": 3,
 }
-ON_CLIPS = {"With PFA": "cosine", "Without PFA": "uniform"}
+ON_IMAGES = {
+    "UniAdapter": ADAPTER,
+    "Three separate adapters": replace(ADAPTER, share=False),
+    "UniAdapter without the query residual": replace(ADAPTER, query_residual=False),
+}
+# The frame scores, and whether the adapter trains on clips.
+ON_CLIPS = {
+    "Trained on images only": ("uniform", False),
+    "Trained on clips, with PFA": ("cosine", True),
+    "Trained on clips, without PFA": ("uniform", True),
+}
 
 
-def questions(images: Sequence[Any], distractors: Sequence[Any] = ()) -> list[Row]:
-    """Three in four ask for the item's name; the rest ask whether it is a named one, half of them rightly."""
+def questions(images: Sequence[Example], distractors: Sequence[Example] = ()) -> list[Row]:
+    """Three in four ask for the item's name; the rest ask whether it is a named one, half of them rightly.
+
+    With distractors, row i is a clip whose item is frame i % FRAMES.
+    """
     chance, rows = random.Random(0), []
     for index, (image, label) in enumerate(images):
-        frames = [image, *(picture for picture, _ in chance.sample(distractors, FRAMES - 1 if distractors else 0))]
-        chance.shuffle(frames)
+        frames = [picture for picture, _ in chance.sample(distractors, FRAMES - 1 if distractors else 0)]
+        frames.insert(index % FRAMES, image)
         if index % 4:
             rows.append(Row(tuple(frames), "what item is this?", label))
         else:
@@ -44,52 +59,77 @@ def questions(images: Sequence[Any], distractors: Sequence[Any] = ()) -> list[Ro
     return rows
 
 
-def measure(
-    config: pyfact.UniAdapterConfig | None, settings: Settings, train: list[Row], test: list[Row]
-) -> dict[str, Any]:
-    accelerator, task = make_accelerator("fp32"), Questions(settings, train, test)
-    if config is None:
-        return task.to(accelerator.device).eval().evaluate(Runner(accelerator, task, task, BATCH)) | {"parameters": 0}
-    pyfact.apply(task.model, config)
-    history = fit(accelerator, task, settings, evaluate_each_epoch=False, quiet=True)
-    return {
-        "accuracy": history[-1]["accuracy"],
-        "parameters": sum(p.numel() for p in task.parameters() if p.requires_grad),
-    }
+class ClipQuestions(Questions):
+    def score(self, answers: Sequence[Answer]) -> Metrics:
+        on_item = fmean(weights[index % FRAMES] for index, (_, weights) in enumerate(answers))
+        return super().score(answers) | {"item_weight": on_item}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
-    parser.add_argument("--out", type=Path, default=RESULTS / "accuracy-questions.json")
-    parser.add_argument("--model", default=DEFAULTS["model"])
-    sizes = {
-        "image-size": 96,
-        "epochs": 1,
-        "train-images": 2000,
-        "test-images": 500,
-        "train-clips": 1200,
-        "test-clips": 300,
-    }
-    for name, default in (sizes | {"seeds": 3}).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
-    log = RunLog(options.out, {name: value for name, value in vars(options).items() if name not in ("data", "out")})
-    read, handwriting = functools.partial(fashion_mnist, options.data), digits()
-    images = questions(read("train", options.train_images)), questions(read("t10k", options.test_images))
-    clips = (
-        questions(read("train", options.train_clips), handwriting.train),
-        questions(read("t10k", options.test_clips), handwriting.test),
-    )
-    base = Settings(options.model, method="uniadapter", epochs=options.epochs, batch_size=BATCH, lr=LEARNING_RATE)
-    base = replace(base, image_size=options.image_size, frames=FRAMES, frame_temperature=FRAME_TEMPERATURE)
-    log.run("images/Before training/0", functools.partial(measure, None, base, *images))
+def scores_of(task: Questions, *, train: bool) -> dict[str, Any]:
+    accelerator = make_accelerator("fp32")
+    if train:
+        scores = fit(accelerator, task, task.settings, evaluate_each_epoch=False, quiet=True)[-1]
+    else:
+        scores = task.to(accelerator.device).eval().evaluate(Runner(accelerator, task, task, BATCH))
+    adapter = task.model.pyfact.parameters() if hasattr(task.model, "pyfact") else ()
+    kept = {name: scores[name] for name in ("accuracy", "item_weight", "loss") if name in scores}
+    return kept | {"parameters": sum(parameter.numel() for parameter in adapter)}
+
+
+class Experiment:
+    """Clip runs start from their seed's UniAdapter for images, which is kept in a folder beside the results."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        train = fashion_mnist(options.data, "train", options.train_images + options.train_clips)
+        test, handwriting = fashion_mnist(options.data, "t10k", max(options.test_images, options.test_clips)), digits()
+        self.images = questions(train[: options.train_images]), questions(test[: options.test_images])
+        self.clips = (
+            questions(train[options.train_images :], handwriting.train),
+            questions(test[: options.test_clips], handwriting.test),
+        )
+        self.settings = Settings(
+            options.model,
+            method="uniadapter",
+            epochs=options.epochs,
+            batch_size=BATCH,
+            lr=LEARNING_RATE,
+            image_size=options.image_size,
+            frames=FRAMES,
+            frame_temperature=FRAME_TEMPERATURE,
+        )
+        self.adapters = options.out.with_suffix(".adapters")
+
+    def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int) -> dict[str, Any]:
+        task = Questions(replace(self.settings, seed=seed), *self.images)
+        if config is not None:
+            pyfact.apply(task.model, config)
+        scores = scores_of(task, train=config is not None)
+        if config == ADAPTER:
+            pyfact.save_adapter(task.model, self.adapters / str(seed))
+        return scores
+
+    def on_clips(self, frame_scores: str, train: bool, seed: int) -> dict[str, Any]:
+        if not (self.adapters / str(seed)).exists():
+            self.on_images(ADAPTER, seed)
+        task = ClipQuestions(replace(self.settings, seed=seed, frame_scores=frame_scores), *self.clips)
+        pyfact.load_adapter(task.model, self.adapters / str(seed))
+        return scores_of(task, train=train)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = make_parser(__doc__, "accuracy-questions.json", str(DEFAULTS["model"]), SIZES)
+    parser.add_argument("--only", default="", help="the runs whose names hold this text, such as images/ or clips/")
+    options = parser.parse_args(arguments)
+    log, experiment = RunLog.for_options(options), Experiment(options)
+    runs = {"images/Before training/0": functools.partial(experiment.on_images, None, 0)}
     for seed in range(options.seeds):
         for name, config in ON_IMAGES.items():
-            log.run(f"images/{name}/{seed}", functools.partial(measure, config, replace(base, seed=seed), *images))
-        for name, scores in ON_CLIPS.items():
-            settings = replace(base, seed=seed, frame_scores=scores)
-            log.run(f"clips/{name}/{seed}", functools.partial(measure, ON_IMAGES["UniAdapter"], settings, *clips))
+            runs[f"images/{name}/{seed}"] = functools.partial(experiment.on_images, config, seed)
+        for name, (frame_scores, train) in ON_CLIPS.items():
+            runs[f"clips/{name}/{seed}"] = functools.partial(experiment.on_clips, frame_scores, train, seed)
+    for name, measure in runs.items():
+        if options.only in name:
+            log.run(name, measure)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ CONTRASTIVE_TEMPERATURE = 0.07
 MAX_ANSWER_TOKENS = 16
 
 Batch = dict[str, Tensor]
+Answer = tuple[str, list[float]]  # the text, and the frame weights behind it
 
 
 def normalized_answer(answer: str) -> str:
@@ -89,8 +90,7 @@ class Questions(LanguageTask):
         tokens = (batch["labels"][:, 1:] != self.tokenizer.pad_token_id).sum()
         return self.video(**batch).loss * tokens / len(batch["labels"])
 
-    def answer(self, batch: Batch) -> list[tuple[str, list[float]]]:
-        """Each answer, with the frame weights behind it."""
+    def answer(self, batch: Batch) -> list[Answer]:
         inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
         ids, weights = self.video.generate(**inputs, max_new_tokens=MAX_ANSWER_TOKENS, return_weights=True)
         return list(
@@ -98,11 +98,12 @@ class Questions(LanguageTask):
         )
 
     def evaluate(self, runner: Runner) -> Metrics:
+        return self.score(runner.map("answer", self.test_set))
+
+    def score(self, answers: Sequence[Answer]) -> Metrics:
         # The tokenizer drops accents and case, so the expected answer takes the same route.
         ids = self.tokenize([row.answer for row in self.test_set])["input_ids"]
-        pairs = zip(
-            runner.map("answer", self.test_set), self.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True
-        )
+        pairs = zip(answers, self.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
         hits = [bool(wanted) and normalized_answer(given) == normalized_answer(wanted) for (given, _), wanted in pairs]
         return {"accuracy": sum(hits) / len(hits)}
 
