@@ -17,15 +17,16 @@ from pyfact.train.settings import Settings
 
 from .common import CLASSES, RunLog, fashion_mnist, make_parser
 
-# Chosen with UniAdapter on training images that no run here uses. The paper's scale, 0.1, learns too slowly.
+# The paper's scale, 0.1, learns too slowly for a run this short.
 ADAPTER = pyfact.UniAdapterConfig(bottleneck=64, scale=1.0)
-LEARNING_RATE, BATCH, FRAMES, FRAME_TEMPERATURE = 2e-3, 16, 3, 0.1
+LEARNING_RATE, CLIP_LEARNING_RATE, FRAME_TEMPERATURE = 1e-3, 7e-4, 0.1
+BATCH, FRAMES = 8, 3
 SIZES = {
     "image-size": 64,
     "epochs": 1,
-    "train-images": 2000,
+    "train-images": 2800,
     "test-images": 1000,
-    "train-clips": 800,
+    "train-clips": 640,
     "test-clips": 500,
     "seeds": 3,
 }
@@ -111,7 +112,8 @@ class Experiment:
     def on_clips(self, frame_scores: str, train: bool, seed: int) -> dict[str, Any]:
         if not (self.adapters / str(seed)).exists():
             self.on_images(ADAPTER, seed)
-        task = ClipQuestions(replace(self.settings, seed=seed, frame_scores=frame_scores), *self.clips)
+        settings = replace(self.settings, seed=seed, lr=CLIP_LEARNING_RATE, frame_scores=frame_scores)
+        task = ClipQuestions(settings, *self.clips)
         pyfact.load_adapter(task.model, self.adapters / str(seed))
         return scores_of(task, train=train)
 
