@@ -99,8 +99,8 @@ def finetune(
     trainable = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
     accelerator.print(
         f"{settings.model}, {settings.method}: {trainable:,} trainable parameters; {len(task.train_set):,} examples "
-        f"to train on and {len(task.test_set):,} held out, at {task.preprocess.size} px"
-        + ("; resuming" if progress.resumable() else "")
+        f"to train on and {len(task.test_set):,} held out, at {task.preprocess.size} px; "
+        f"{'resuming in' if progress.resumable() else 'writing to'} {out}"
     )
     accelerator.wait_for_everyone()
     history = fit(accelerator, task, settings, progress_file=progress, evaluate_each_epoch=evaluate_each_epoch)

@@ -198,7 +198,9 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
         "--out",
         out,
     )
-    assert "average of the group means" in command(*arguments) and len(runs) == 6
+    printed = command(*arguments)
+    assert "average of the group means" in printed and len(runs) == 6
+    assert all(f"writing to {folder}\n" in printed for folder in runs)
     search = {scale: metrics_of(out / "dtd" / "search" / f"rank8-scale{scale}") for scale in (0.1, 10)}
     final = metrics_of(out / "dtd")
     assert [(m["train_examples"], m["test_examples"]) for m in (search[10], final)] == [(18, 6), (24, 9)]
