@@ -116,7 +116,7 @@ def plot_speed(results: Results) -> None:
 
 def by_method(results: Results, pattern: str) -> dict[str, list[Results]]:
     groups: dict[str, list[Results]] = {}
-    for name, run in results["runs"].items():
+    for name, run in sorted(results["runs"].items()):
         if found := re.fullmatch(pattern, name):
             groups.setdefault(found[1], []).append(run)
     return dict(sorted(groups.items(), key=lambda item: (item[1][0]["parameters"], item[0])))
@@ -128,16 +128,15 @@ def mean_and_spread(runs: Sequence[Results]) -> tuple[float, float]:
 
 
 def accuracy_table(groups: dict[str, list[Results]]) -> str:
-    rows = [
-        [
-            name,
-            f"{runs[0]['parameters']:,}",
-            len(runs),
-            ("{:.1f} ± {:.1f}" if len(runs) > 1 else "{:.1f}").format(*mean_and_spread(runs)),
-        ]
-        for name, runs in groups.items()
-    ]
-    return table(["method", "parameters", "seeds", "test accuracy, %"], rows)
+    columns: dict[str, Callable[[list[Results]], str]] = {
+        "parameters": lambda runs: f"{runs[0]['parameters']:,}",
+        "test accuracy, %": lambda runs: ("{:.1f} ± {:.1f}" if runs[1:] else "{:.1f}").format(*mean_and_spread(runs)),
+        "by seed": lambda runs: ", ".join(f"{100 * run['accuracy']:.1f}" for run in runs),
+    }
+    if all("item_weight" in runs[0] for runs in groups.values()):
+        columns["item's weight"] = lambda runs: f"{statistics.fmean(run['item_weight'] for run in runs):.2f}"
+    rows = [[name, *(column(runs) for column in columns.values())] for name, runs in groups.items()]
+    return table(["method", *columns], rows)
 
 
 def plot_accuracy(groups: dict[str, list[Results]]) -> None:
