@@ -145,7 +145,7 @@ def plot_accuracy(groups: dict[str, list[Results]]) -> None:
     for name, runs in groups.items():
         mean, spread = mean_and_spread(runs)
         if not runs[0]["parameters"]:
-            axes.axhline(mean, color="grey", linestyle=":", label=name)
+            axes.axhline(mean, color="grey", linestyle=":" if runs[1:] else "--", label=name)
         elif "reference" not in name:
             axes.errorbar(runs[0]["parameters"], mean, spread, fmt="o", capsize=3, label=name)
     axes.set(xscale="log", xlabel="trainable parameters, the head aside", ylabel="test accuracy, %")

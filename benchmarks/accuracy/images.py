@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 import pyfact
 from pyfact.models.family import find_blocks
-from pyfact.train.classification import classification_task
-from pyfact.train.labelled import Labelled
+from pyfact.train.classification import classification_task, logits_of
+from pyfact.train.labelled import Example, Labelled
 from pyfact.train.loop import fit, make_accelerator
 from pyfact.train.settings import Settings
 
@@ -32,6 +33,7 @@ METHODS: dict[str, tuple[Any, float]] = {
     "Full fine-tuning": ("full", 2.5e-5),
 }
 COMPARED_WITH_REFERENCE = "TT, rank 8"
+SOLVED_PROBE, PROBE_STRENGTHS = "Linear probe, to convergence", (0.01, 0.04)  # scikit-learn's C
 
 
 def add_prompts(model: nn.Module) -> None:
@@ -65,6 +67,24 @@ def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto"
     return {"accuracy": history[-1]["accuracy"], "lr": settings.lr, "parameters": trained}
 
 
+@torch.no_grad()
+def solve_probe(strength: float, settings: Settings, data: Labelled) -> dict[str, Any]:
+    """A few epochs leave a linear head short of its best, which would flatter the other methods."""
+    task = classification_task(settings, data).eval()
+    task.model.classifier = nn.Identity()
+
+    def features(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        batch = task.collate(examples)
+        return torch.cat([logits_of(task.model, pixels) for pixels in batch["pixels"].split(64)]), batch["labels"]
+
+    probe = LogisticRegression(C=strength, max_iter=1000).fit(*features(data.train))
+    return {"accuracy": probe.score(*features(data.test)), "C": strength, "parameters": 0}
+
+
+def best(trials: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return max(trials, key=lambda trial: trial["accuracy"])
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = make_parser(__doc__, "accuracy-images.json", "facebook/dinov2-small", SIZES).parse_args(arguments)
     log = RunLog.for_options(options)
@@ -72,13 +92,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     search = Labelled(images[:split], images[split:], CLASSES)
     final = Labelled(images, fashion_mnist(options.data, "t10k", options.test_images), CLASSES)
     base = Settings(options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size)
+    trials = [
+        log.run(f"{SOLVED_PROBE}/validation/{strength:g}", functools.partial(solve_probe, strength, base, search))
+        for strength in PROBE_STRENGTHS
+    ]
+    log.run(f"{SOLVED_PROBE}/test/0", functools.partial(solve_probe, best(trials)["C"], base, final))
     for seed in range(options.seeds):
         for name, (method, lowest) in METHODS.items():
             trials = [
                 log.run(f"{name}/validation/{lr:g}", functools.partial(train, method, replace(base, lr=lr), search))
                 for lr in (lowest, 4 * lowest)
             ]
-            settings = replace(base, lr=max(trials, key=lambda trial: trial["accuracy"])["lr"], seed=seed)
+            settings = replace(base, lr=best(trials)["lr"], seed=seed)
             log.run(f"{name}/test/{seed}", functools.partial(train, method, settings, final))
             if name == COMPARED_WITH_REFERENCE:
                 on_reference = functools.partial(train, method, settings, final, "reference")

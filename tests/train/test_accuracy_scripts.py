@@ -32,17 +32,18 @@ def runs_in(data):
 
 
 def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
-    calls, train = [], images.train
+    calls, make_task = [], images.classification_task
 
-    def watched(method, settings, split, *backend):
+    def watched(settings, split):
         brightness = {np.asarray(image).min() >= 200 for image, _ in split.test}
         calls.append((len(split.train), len(split.test), *brightness))
-        return train(method, settings, split, *backend)
+        return make_task(settings, split)
 
-    monkeypatch.setattr(images, "train", watched)
+    monkeypatch.setattr(images, "classification_task", watched)
     given = arguments(vit, data, train_images=20, test_images=10, seeds=1)
     images.main(given)
-    assert Counter(calls) == {(16, 4, False): 2 * len(images.METHODS), (20, 10, True): len(images.METHODS) + 1}
+    methods = len([*images.METHODS, images.SOLVED_PROBE])
+    assert Counter(calls) == {(16, 4, False): 2 * methods, (20, 10, True): methods + 1}
     runs = runs_in(data)
     for method in images.METHODS:
         trials = {run["lr"]: run["accuracy"] for name, run in runs.items() if name.startswith(f"{method}/validation")}
