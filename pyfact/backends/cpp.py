@@ -13,7 +13,7 @@ from .eager import adapter_parameter_grads
 extension: Any = importlib.import_module("pyfact._C")
 
 LEVELS: list[str] = extension.supported_levels()
-# A level joins this list once the tests have passed on a CPU that has it. AVX-512 has not run on one.
+# A level joins this list once the whole suite has passed with it as the default.
 PROVEN_LEVELS = ("portable", "avx2")
 DEFAULT_LEVEL = [level for level in LEVELS if level in PROVEN_LEVELS][-1]
 
