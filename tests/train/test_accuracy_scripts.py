@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import report
 from benchmarks.accuracy import common, images, questions
+from pyfact import backends
 
 
 @pytest.fixture
@@ -73,7 +74,9 @@ def test_the_blip_experiment(blip, data):
     on_images = runs_in(data)
     counts = {name.split("/")[1]: run["parameters"] for name, run in on_images.items()}
     assert counts["Before training"] == 0 and 3 * counts["UniAdapter"] == 2 * counts["Three separate adapters"]
-    assert len({run.get("loss") for run in on_images.values()}) == 4
+    losses = {name.split("/")[1]: run.get("loss") for name, run in on_images.items()}
+    assert losses.pop("UniAdapter, reference back end") == pytest.approx(losses["UniAdapter"], rel=1e-4)
+    assert len(set(losses.values())) == 4
 
     questions.main(given)
     runs = runs_in(data)
@@ -86,6 +89,14 @@ def test_the_blip_experiment(blip, data):
     (data / "runs.json").unlink()
     questions.main([*given, "--only", "with PFA"])
     assert [run["loss"] for run in runs_in(data).values()] == [with_pfa["loss"]]
+
+
+def test_the_reference_run_uses_no_kernel_and_saves_no_adapter(blip, data, monkeypatch):
+    used, launch = set(), backends.launch
+    monkeypatch.setattr(backends, "launch", lambda name, *args: used.add(name) or launch(name, *args))
+    given = arguments(blip, data, train_images=8, test_images=2, train_clips=2, test_clips=2, seeds=1)
+    questions.main([*given, "--only", "reference back end"])
+    assert used == {"reference"} and not (data / "runs.adapters").exists()
 
 
 def test_a_log_keeps_what_another_process_adds(tmp_path):
