@@ -25,6 +25,16 @@ def _seeded(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """The back end of each launch, in order."""
+    from pyfact import backends  # only after the environment above is set
+
+    seen, launch = [], backends.launch
+    monkeypatch.setattr(backends, "launch", lambda name, *rest: (seen.append(name), launch(name, *rest))[1])
+    return seen
+
+
+@pytest.fixture
 def poisoned():
     """Fills every fresh buffer with NaN, so that an unwritten tail shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)

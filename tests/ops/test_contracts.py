@@ -34,13 +34,6 @@ def leaves(inputs, device="cpu"):
     return {name: t if t is None else t.to(device).requires_grad_() for name, t in inputs.items()}
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    seen, launch = [], backends.launch
-    monkeypatch.setattr(backends, "launch", lambda name, *rest: (seen.append(name), launch(name, *rest))[1])
-    return seen
-
-
 @pytest.mark.parametrize(
     "op, change, message",
     [

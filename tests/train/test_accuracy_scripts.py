@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks import report
 from benchmarks.accuracy import common, images, questions
-from pyfact import backends
 
 
 @pytest.fixture
@@ -91,12 +90,10 @@ def test_the_blip_experiment(blip, data):
     assert [run["loss"] for run in runs_in(data).values()] == [with_pfa["loss"]]
 
 
-def test_the_reference_run_uses_no_kernel_and_saves_no_adapter(blip, data, monkeypatch):
-    used, launch = set(), backends.launch
-    monkeypatch.setattr(backends, "launch", lambda name, *args: used.add(name) or launch(name, *args))
+def test_the_reference_run_uses_no_kernel_and_saves_no_adapter(blip, data, launches):
     given = arguments(blip, data, train_images=8, test_images=2, train_clips=2, test_clips=2, seeds=1)
     questions.main([*given, "--only", "reference back end"])
-    assert used == {"reference"} and not (data / "runs.adapters").exists()
+    assert set(launches) == {"reference"} and not (data / "runs.adapters").exists()
 
 
 def test_a_log_keeps_what_another_process_adds(tmp_path):
