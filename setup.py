@@ -12,12 +12,27 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
+PACKAGES = [
+    "backends",
+    "backends.triton",
+    "checkpoints",
+    "executor",
+    "formats",
+    "kernels",
+    "models",
+    "models.blocks",
+    "nn",
+    "ops",
+    "train",
+]
 CSRC = Path("csrc")
-OPS = ("fact", "dense_weight", "adapter", "pfa")
+OPS = ("gemm", "linear", "attention", "pfa")
+BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
 LEVELS = {"portable": "-DPYFACT_LANES=4"}
 if platform.machine() in ("x86_64", "AMD64"):
-    LEVELS["avx2"] = "-DPYFACT_LANES=8 -mavx2 -mfma"
-    LEVELS["avx512"] = "-DPYFACT_LANES=16 -mavx512f -mavx512dq -mavx512vl -mfma"
+    LEVELS["avx2"] = "-DPYFACT_LANES=8 -mavx2 -mfma -mf16c"
+    LEVELS["avx512"] = "-DPYFACT_LANES=16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
+    LEVELS["avx512_bf16"] = LEVELS["avx512"] + " -mavx512bf16"
 
 
 def escape(path: Path) -> str:
@@ -47,20 +62,33 @@ def ninja_script(target: Path) -> str:
 
 
 class NinjaBuild(build_ext):
+    """pip hides the output of a build that it counts as a success, so a failure is also left in the package."""
+
     def build_extension(self, ext: Extension) -> None:
-        folder = Path(self.build_temp)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_script(Path(self.get_ext_fullpath(ext.name))))
+        folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(ext.name))
+        report = (Path("pyfact") if self.in_checkout else target.parent) / BUILD_ERROR
+        for needed in (folder, target.parent):
+            needed.mkdir(parents=True, exist_ok=True)
+        report.unlink(missing_ok=True)
+        (folder / "build.ninja").write_text(ninja_script(target))
         try:
-            subprocess.run(["ninja", "-C", str(folder)], check=True)
+            subprocess.run(["ninja", "--quiet"], cwd=folder, check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(str(error)) from error  # the kind of error that `optional` forgives
+            output = getattr(error, "stdout", "") or str(error)
+            for stale in report.parent.glob("_C.*.so"):
+                stale.unlink()
+            report.write_text(output)
+            raise CompileError(output) from error  # the kind of error that `optional` forgives
+
+    def run(self) -> None:
+        self.in_checkout = bool(self.inplace)  # setuptools clears `inplace` while it builds
+        super().run()
 
 
 setup(
     packages=[
         "pyfact",
-        *(f"pyfact.{name}" for name in ("backends", "checkpoints", "kernels", "models", "nn", "ops", "train")),
+        *(f"pyfact.{name}" for name in PACKAGES),
     ],
     package_dir={"pyfact.kernels": "kernels"},
     package_data={"pyfact": ["py.typed"], "pyfact.kernels": ["tuned/*.json"]},

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from pyfact.backends.report import versions
+from pyfact.info import versions
 
 RESULTS = Path(__file__).parent / "results"
 

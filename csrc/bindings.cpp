@@ -1,190 +1,265 @@
-// Python's view of the kernels. Arrays arrive as (address, bytes), so that the extension need not link torch,
-// and each is checked against the size that the kernel will touch.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include "kernels.h"
+// Python's view of the kernels. Its records are the named tuples of pyfact/backends/extension.py, field for field.
+#include "arguments.h"
 
 namespace py = pybind11;
 using namespace pyfact;
 
 namespace {
 
-using Array = std::optional<std::pair<std::uintptr_t, Index>>;
-using Arrays = std::vector<Array>;
-using Name = const std::string&;
+using Machine = std::pair<std::string, int>;  // SIMD level, threads
+using Bands = std::vector<std::pair<Index, Index>>;
+using PrologueArguments = std::tuple<Described, Described, Described, float, Described, int, bool>;
+using ScalingArguments = std::tuple<float, Described, Described, Described>;
+using SideArguments = std::tuple<Described, Index, Bands>;
+using UpdateArguments = std::tuple<SideArguments, SideArguments, Described, Described, float, Described, Described>;
+using TermArguments = std::tuple<Described, Described, Index>;
+using EpilogueArguments = std::tuple<Described, Described, std::optional<ScalingArguments>, Described>;
+using MaskArguments = std::tuple<Described, Index, Index>;
+using AttentionArguments = std::tuple<Described, Described, Described, Index, Index, Index, float, bool,
+                                      std::optional<MaskArguments>, Described, float>;
+using PfaArguments = std::tuple<Index, Described, Described, Described, Described, float, bool, Described>;
 
-void require(bool holds, const char* what) {
-  if (!holds) throw py::value_error(std::string("pyfact._C: bad ") + what);
-}
-
-template <class T = float>
-T* optional(const Array& array, Index count, const char* name) {
-  if (!array) return nullptr;
-  require(count >= 0 && array->second == count * Index(sizeof(T)), name);
-  return reinterpret_cast<T*>(array->first);
-}
-
-float* required(const Array& array, Index count, const char* name) {
-  require(array.has_value(), name);
-  return optional(array, count, name);
-}
-
-std::vector<std::string> supported_levels() {
-  std::vector<std::string> found{"portable"};
+std::vector<std::pair<std::string, const Kernels*>> find_levels() {
+  std::vector<std::pair<std::string, const Kernels*>> found{{"portable", &portable::kernels}};
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back("avx2");
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    found.push_back("avx512");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.emplace_back("avx2", &avx2::kernels);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw"))
+    return found;
+  found.emplace_back("avx512", &avx512::kernels);
+  if (__builtin_cpu_supports("avx512bf16")) found.emplace_back("avx512_bf16", &avx512_bf16::kernels);
 #endif
   return found;
 }
 
-void check_level(Name level, int threads) {
-  static const auto levels = supported_levels();
-  require(std::find(levels.begin(), levels.end(), level) != levels.end(), "SIMD level");
-  require(threads > 0, "thread count");
+std::vector<std::string> supported_levels() {
+  std::vector<std::string> names;
+  for (const auto& level : find_levels()) names.push_back(level.first);
+  return names;
 }
 
+bool made_by_amd() {
 #ifdef __x86_64__
-#define PYFACT_PICK(kernel) (level == "avx2" ? avx2::kernel : level == "avx512" ? avx512::kernel : portable::kernel)
+  return __builtin_cpu_is("amd");
 #else
-#define PYFACT_PICK(kernel) portable::kernel
+  return false;
 #endif
-#define PYFACT_RUN(kernel, ...) (check_level(level, threads), PYFACT_PICK(kernel)(__VA_ARGS__, threads))
-
-Index factor_size(const Side& side, Index block) { return (side.per_block ? side.blocks : 1) * block * side.rank; }
-Index core_size(const Fact& f) { return f.in.blocks * f.in.rank * f.out.blocks * f.out.rank; }
-Index part_width(const Fact& f) { return f.out.width / f.parts; }
-
-// A side arrives as (factor, width, rank, per_block).
-Side make_side(const std::tuple<Array, Index, Index, bool>& given, Index block) {
-  const auto& [factor, width, rank, per_block] = given;
-  require(block > 0 && width > 0 && rank > 0, "width or rank");
-  Side side{nullptr, width, (width + block - 1) / block, rank, per_block};
-  side.factor = required(factor, factor_size(side, block), "factor");
-  return side;
 }
 
-Fact make_fact(Index rows, Index block, const std::tuple<Array, Index, Index, bool>& in,
-               const std::tuple<Array, Index, Index, bool>& out, int parts, Array core, Array keep, float scale,
-               Array x, Name prologue, Array gamma, Array beta, Array stats, Array t, Array h) {
-  Fact f{rows, block, make_side(in, block), make_side(out, block), parts};
-  const Index t_width = f.in.blocks * f.in.rank, h_width = f.out.blocks * f.out.rank;
-  require(parts == 1 || (parts <= kMaxParts && parts * block == f.out.width), "parts");
-  require(core || t_width == h_width, "ranks");
-  f.core = optional(core, core_size(f), "core");
-  f.keep = optional<std::uint8_t>(keep, rows * h_width, "keep");
-  f.scale = scale;
-  f.x = required(x, rows * f.in.width, "x");
-  f.prologue = prologue == "gelu" ? Prologue::gelu : prologue == "layer_norm" ? Prologue::layer_norm : Prologue::none;
-  if (f.prologue == Prologue::layer_norm) {
-    f.gamma = required(gamma, f.in.width, "gamma");
-    f.beta = required(beta, f.in.width, "beta");
-    f.stats = required(stats, 2 * rows, "stats");
-  }
-  if (core) f.t = required(t, rows * t_width, "t");
-  f.h = required(h, rows * h_width, "h");
-  return f;
+const Kernels& on(const Machine& machine) {
+  static const auto levels = find_levels();
+  require(machine.second > 0, "thread count");
+  for (const auto& [name, kernels] : levels)
+    if (name == machine.first) return *kernels;
+  throw py::value_error("pyfact._C: bad SIMD level");
 }
 
-void fact_forward(Name level, int threads, const Fact& f, float eps, Array z, Arrays ys, Arrays biases, Array residual) {
-  require(int(ys.size()) == f.parts && ys.size() == biases.size() && (f.parts == 1 || !residual), "parts");
-  FactForward io{eps};
-  if (f.prologue != Prologue::none) io.z = required(z, f.rows * f.in.width, "z");
-  for (int i = 0; i < f.parts; ++i) {
-    io.y[i] = required(ys[i], f.rows * part_width(f), "y");
-    io.bias[i] = optional(biases[i], part_width(f), "bias");
-  }
-  io.residual = optional(residual, f.rows * f.out.width, "residual");
-  PYFACT_RUN(fact_forward, f, io);
-}
-
-void fact_backward(Name level, int threads, const Fact& f, Arrays dys, Array dx, Array ddown, Array dcore, Array dup) {
-  require(int(dys.size()) == f.parts && (f.core || !dcore), "parts");
-  FactBackward io{};
-  for (int i = 0; i < f.parts; ++i) io.dy[i] = required(dys[i], f.rows * part_width(f), "dy");
-  io.dx = optional(dx, f.rows * f.in.width, "dx");
-  io.ddown = optional(ddown, factor_size(f.in, f.block), "ddown");
-  io.dcore = optional(dcore, core_size(f), "dcore");
-  io.dup = optional(dup, factor_size(f.out, f.block), "dup");
-  PYFACT_RUN(fact_backward, f, io);
-}
-
-void dense_weight(Name level, int threads, Index rows, Index columns, Index block, Index r1, Index r2, float scale,
-                  Array weight, Array u, Array core, Array v, Array out) {
-  require(rows > 0 && columns > 0 && block > 0 && r1 > 0 && r2 > 0, "width or rank");
-  const Index slices = (rows + block - 1) / block * ((columns + block - 1) / block);
-  const DenseWeight w{rows, columns, block, r1, r2, scale, required(weight, rows * columns, "weight"),
-                      required(u, block * r1, "u"), required(core, slices * r1 * r2, "core"),
-                      required(v, block * r2, "v")};
-  PYFACT_RUN(dense_weight, w, required(out, rows * columns, "out"));
-}
-
-void activate(Name level, int threads, Index rows, Index width, Array pre, Array bias, bool gelu, Array hidden) {
-  PYFACT_RUN(activate, {rows, width}, required(pre, rows * width, "pre"), optional(bias, width, "bias"), gelu,
-             required(hidden, rows * width, "hidden"));
-}
-
-void activate_backward(Name level, int threads, Index rows, Index width, Array grad, Array pre, bool gelu, float scale,
-                       Array dbias) {
-  PYFACT_RUN(activate_backward, {rows, width}, required(grad, rows * width, "grad"), required(pre, rows * width, "pre"),
-             gelu, scale, optional(dbias, width, "dbias"));
-}
-
-void seed_output(Name level, int threads, Index rows, Index width, Array residual, Array bias, float scale, Array y) {
-  PYFACT_RUN(seed_output, {rows, width}, optional(residual, rows * width, "residual"), optional(bias, width, "bias"),
-             scale, required(y, rows * width, "y"));
-}
-
-void seed_gradient(Name level, int threads, Index rows, Index width, Array dy, float scale, Array dx, Array dbias) {
-  PYFACT_RUN(seed_gradient, {rows, width}, required(dy, rows * width, "dy"), scale, optional(dx, rows * width, "dx"),
-             optional(dbias, width, "dbias"));
-}
-
-Index frames_size(const Pfa& p) { return p.batch * p.count * p.tokens * p.width; }
-
-Pfa make_pfa(Index batch, Index count, Index tokens, Index width, Index key_width, Array frames, Array keys, Array text,
-             Array mask, float inverse_temperature, bool mean, Array weights) {
-  require(count > 0 && tokens > 0 && width > 0 && key_width > 0 && (keys || key_width == width), "frame shape");
-  Pfa p{batch, count, tokens, width, key_width};
-  p.frames = required(frames, frames_size(p), "frames");
-  p.keys = optional(keys, batch * count * key_width, "keys");
-  p.text = required(text, batch * key_width, "text");
-  p.mask = optional<std::uint8_t>(mask, batch * count, "mask");
-  p.inverse_temperature = inverse_temperature;
-  p.mean = mean;
-  p.weights = required(weights, batch * count, "weights");
+Prologue make_prologue(const PrologueArguments& given) {
+  const auto& [x, gamma, beta, eps, stats, activation, gated] = given;
+  Prologue p{required(x, kAny, kAny, "x"), {}, {}, eps, nullptr, Activation(activation), gated};
+  require(activation >= 0 && activation <= int(Activation::silu) && !(gamma && activation), "activation");
+  require(!gated || (activation && p.x.columns % 2 == 0), "gate");
+  require(!gamma || stats, "stats");
+  p.gamma = optional(gamma, 1, p.x.columns, "norm weight");
+  p.beta = optional(beta, 1, p.x.columns, "norm bias");
+  if (gamma) p.stats = floats(stats, 2 * p.x.rows, "stats");
   return p;
 }
 
-void pfa_forward(Name level, int threads, const Pfa& p, Array out) {
-  PYFACT_RUN(pfa_forward, p, required(out, frames_size(p), "out"));
+Index z_width(const Prologue& p) { return p.x.columns >> p.gated; }
+
+Scaling make_scaling(const std::optional<ScalingArguments>& given, Index rows, Index columns) {
+  if (!given) return {1, {}, {}, nullptr, 1};
+  const auto& [factor, gain, keep, sample_gain] = *given;
+  const Index samples = optional(sample_gain, kAny, 1, "sample gain").rows;
+  require(!sample_gain || !rows || (samples > 0 && rows % samples == 0), "sample gain");
+  return {factor, optional(gain, 1, columns, "gain"), flags(keep, rows, columns, "keep"),
+          floats(sample_gain, samples, "sample gain"), samples ? rows / samples : 1};
 }
 
-void pfa_backward(Name level, int threads, const Pfa& p, Array dout, Array dweights, Array dframes, Array dkeys,
-                  Array dtext) {
-  const PfaBackward io{required(dout, frames_size(p), "dout"), optional(dweights, p.batch * p.count, "dweights"),
-                       optional(dframes, frames_size(p), "dframes"),
-                       optional(dkeys, p.batch * p.count * p.key_width, "dkeys"),
-                       optional(dtext, p.batch * p.key_width, "dtext")};
-  PYFACT_RUN(pfa_backward, p, io);
+// Owns the blocks that its `Side` points to. Each band of columns is cut into blocks; its last may be partial.
+struct OwnedSide {
+  std::vector<Block> blocks;
+  Side side;
+
+  OwnedSide(const SideArguments& given, Index width) {
+    const auto& [factor, block, bands] = given;
+    require(block > 0, "block");
+    for (const auto& [start, size] : bands) {
+      require(start >= 0 && size > 0 && (width == kAny || start + size <= width), "band");
+      for (Index at = 0; at < size; at += block) blocks.push_back({start + at, std::min(block, size - at)});
+    }
+    const Matrix m = required(factor, kAny, kAny, "factor");
+    const Index count = blocks.size();
+    require(count > 0 && m.columns > 0 && (m.rows == block || m.rows == count * block), "factor");
+    side = {floats(factor, m.rows * m.columns, "factor"), m.rows != block, block, m.columns, blocks.data(), count};
+  }
+  OwnedSide(const OwnedSide&) = delete;
+
+  Index narrow_width() const { return side.count * side.rank; }
+  Index factor_size() const { return (side.per_block ? side.count : 1) * side.block * side.rank; }
+};
+
+struct OwnedUpdate {
+  OwnedSide down, up;
+  Update update;
+
+  OwnedUpdate(const UpdateArguments& given, Index rows, Index in_width, Index out_width)
+      : down(std::get<0>(given), in_width), up(std::get<1>(given), out_width) {
+    const auto& [down_side, up_side, core, keep, scale, t, h] = given;
+    require(core || down.narrow_width() == up.narrow_width(), "ranks");
+    update = {down.side, up.side, floats(core, core_size(), "core"), flags(keep, rows, up.narrow_width(), "keep"), scale,
+              core ? required(t, rows, down.narrow_width(), "t") : Matrix{}, required(h, rows, up.narrow_width(), "h")};
+  }
+
+  Index core_size() const { return down.narrow_width() * up.narrow_width(); }
+};
+
+void input_forward(const Machine& machine, const PrologueArguments& prologue,
+                   const std::optional<UpdateArguments>& update, const Described& z) {
+  const Prologue p = make_prologue(prologue);
+  std::optional<OwnedUpdate> u;
+  if (update) u.emplace(*update, p.x.rows, z_width(p), kAny);
+  on(machine).input_forward(p, u ? &u->update : nullptr, optional(z, p.x.rows, z_width(p), "z"), machine.second);
+}
+
+void input_backward(const Machine& machine, const PrologueArguments& prologue,
+                    const std::optional<UpdateArguments>& update, const Described& dz, const Described& dt,
+                    const Described& addend, const Described& dx, const Described& ddown) {
+  const Prologue p = make_prologue(prologue);
+  const Index rows = p.x.rows;
+  require((dz || !dx) && (update || !ddown), "gradients");
+  std::optional<OwnedUpdate> u;
+  InputBackward io{optional(dz, rows, z_width(p), "dz"), {}, optional(addend, rows, p.x.columns, "addend"),
+                   optional(dx, rows, p.x.columns, "dx"), nullptr};
+  if (ddown) {
+    u.emplace(*update, rows, z_width(p), kAny);
+    io.dt = required(dt, rows, u->down.narrow_width(), "dt");
+    io.ddown = floats(ddown, u->down.factor_size(), "ddown");
+  }
+  on(machine).input_backward(p, u ? &u->update : nullptr, io, machine.second);
+}
+
+void output_backward(const Machine& machine, const std::optional<ScalingArguments>& scaling,
+                     const std::optional<UpdateArguments>& update, const Described& dy, const Described& scaled,
+                     const Described& dt, const Described& dcore, const Described& dup) {
+  OutputBackward io{required(dy, kAny, kAny, "dy"), {}, {}, nullptr, nullptr};
+  const Index rows = io.dy.rows, columns = io.dy.columns;
+  require(scaled || !scaling, "scaled");
+  io.scaled = optional(scaled, rows, columns, "scaled");
+  std::optional<OwnedUpdate> u;
+  if (update) {
+    u.emplace(*update, rows, kAny, columns);
+    require(u->update.core || !dcore, "dcore");
+    io.dt = required(dt, rows, u->down.narrow_width(), "dt");
+    io.dcore = floats(dcore, u->core_size(), "dcore");
+    io.dup = floats(dup, u->up.factor_size(), "dup");
+  }
+  on(machine).output_backward(make_scaling(scaling, rows, columns), u ? &u->update : nullptr, io, machine.second);
+}
+
+// `low_rank` adds narrow_b factor_b^T to each block of the output, as further terms.
+void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
+          const std::optional<std::pair<Described, SideArguments>>& low_rank, const EpilogueArguments& epilogue,
+          bool in_bf16) {
+  const Matrix out = required(output, kAny, kAny, "out");
+  std::vector<Term> terms;
+  for (const auto& [left, right, column] : products) {
+    const Matrix a = operand(left, out.rows, kAny, "left operand"), b = operand(right, a.columns, kAny, "right operand");
+    require(column >= 0 && column + b.columns <= out.columns, "right operand");
+    terms.push_back({a, b, column});
+  }
+  if (low_rank) {
+    const OwnedSide owned(low_rank->second, out.columns);
+    const Side& s = owned.side;
+    Matrix a = required(low_rank->first, out.rows, owned.narrow_width(), "narrow");
+    a.columns = s.rank;
+    for (Index b = 0; b < s.count && a.data; ++b, a.data += s.rank * (a.type == Type::f32 ? 4 : 2)) {
+      char* factor = reinterpret_cast<char*>(const_cast<float*>(s.factor + s.per_block * b * s.block * s.rank));
+      terms.push_back({a, {factor, Type::f32, s.rank, s.blocks[b].width, 1, s.rank}, s.blocks[b].column});
+    }
+  }
+  const auto& [start, bias, scaling, residual] = epilogue;
+  on(machine).gemm({out, terms.data(), Index(terms.size()), in_bf16, optional(start, out.rows, out.columns, "start"),
+                    optional(bias, 1, out.columns, "bias"), make_scaling(scaling, out.rows, out.columns),
+                    optional(residual, out.rows, out.columns, "residual")},
+                   machine.second);
+}
+
+Attention make_attention(const AttentionArguments& given) {
+  const auto& [q, k, v, batch, heads, queries, scale, causal, mask, keep, keep_scale] = given;
+  Attention a{required(q, kAny, kAny, "q"), {}, {}, batch, heads, queries, scale, causal, {}, 0, 0, {}, keep_scale};
+  a.k = required(k, kAny, a.q.columns, "k");
+  a.v = required(v, a.k.rows, a.q.columns, "v");
+  require(batch > 0 && a.q.rows % batch == 0 && a.k.rows > 0 && a.k.rows % batch == 0, "batch");
+  require(heads > 0 && a.q.columns > 0 && a.q.columns % heads == 0, "heads");
+  require(queries > 0 && queries <= a.q.rows / batch, "queries");
+  if (mask) {
+    a.mask = any_matrix(std::get<0>(*mask), queries, a.k.rows / batch, "mask");
+    require(a.mask.column_stride == 1, "mask");
+    a.mask_batch_stride = std::get<1>(*mask), a.mask_head_stride = std::get<2>(*mask);
+  }
+  a.keep = flags(keep, batch * heads * queries, a.k.rows / batch, "keep");
+  return a;
+}
+
+void attention_forward(const Machine& machine, const AttentionArguments& attention, const Described& out) {
+  const Attention a = make_attention(attention);
+  on(machine).attention_forward(a, required(out, a.batch * a.queries, a.q.columns, "out"), machine.second);
+}
+
+void attention_backward(const Machine& machine, const AttentionArguments& attention, const Described& dout,
+                        const Described& dq, const Described& dk, const Described& dv) {
+  const Attention a = make_attention(attention);
+  const Index width = a.q.columns;
+  const AttentionBackward io{required(dout, a.batch * a.queries, width, "dout"), required(dq, a.q.rows, width, "dq"),
+                             required(dk, a.k.rows, width, "dk"), required(dv, a.k.rows, width, "dv")};
+  on(machine).attention_backward(a, io, machine.second);
+}
+
+Pfa make_pfa(const PfaArguments& given) {
+  const auto& [tokens, frames, keys, text, mask, inverse_temperature, mean, weights] = given;
+  const Matrix shape = required(weights, kAny, kAny, "weights");
+  const Index batch = shape.rows, count = shape.columns;
+  require(count > 0 && tokens > 0, "frame shape");
+  const Matrix texts = required(text, batch, kAny, "text");
+  return {batch, count, tokens, required(frames, batch * count * tokens, kAny, "frames"),
+          required(keys, batch * count, texts.columns, "keys"), texts, flags(mask, 1, batch * count, "mask"),
+          inverse_temperature, mean, floats(weights, batch * count, "weights")};
+}
+
+void pfa_forward(const Machine& machine, const PfaArguments& pfa, const Described& out) {
+  const Pfa p = make_pfa(pfa);
+  on(machine).pfa_forward(p, required(out, p.frames.rows, p.frames.columns, "out"), machine.second);
+}
+
+void pfa_backward(const Machine& machine, const PfaArguments& pfa, const Described& dout, const Described& dweights,
+                  const Described& dframes, const Described& dkeys, const Described& dtext) {
+  const Pfa p = make_pfa(pfa);
+  const PfaBackward io{required(dout, p.frames.rows, p.frames.columns, "dout"),
+                       optional(dframes, p.frames.rows, p.frames.columns, "dframes"),
+                       floats(dweights, p.batch * p.count, "dweights"),
+                       optional(dkeys, p.keys.rows, p.keys.columns, "dkeys"),
+                       floats(dtext, p.batch * p.text.columns, "dtext")};
+  on(machine).pfa_backward(p, io, machine.second);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
+  using py::arg;
   const py::call_guard<py::gil_scoped_release> unlocked;
   m.def("supported_levels", supported_levels);
-  py::class_<Fact>(m, "Fact").def(py::init(&make_fact));
-  py::class_<Pfa>(m, "Pfa").def(py::init(&make_pfa));
-  m.def("fact_forward", fact_forward, unlocked);
-  m.def("fact_backward", fact_backward, unlocked);
-  m.def("dense_weight", dense_weight, unlocked);
-  m.def("activate", activate, unlocked);
-  m.def("activate_backward", activate_backward, unlocked);
-  m.def("seed_output", seed_output, unlocked);
-  m.def("seed_gradient", seed_gradient, unlocked);
+  m.def("made_by_amd", made_by_amd);
+  m.def("input_forward", input_forward, unlocked);
+  m.def("input_backward", input_backward, unlocked, arg(), arg(), arg(), arg("dz"), arg("dt"), arg("addend"), arg("dx"),
+        arg("ddown"));
+  m.def("output_backward", output_backward, unlocked, arg(), arg(), arg(), arg("dy"), arg("scaled"), arg("dt"),
+        arg("dcore"), arg("dup"));
+  m.def("gemm", gemm, unlocked);
+  m.def("attention_forward", attention_forward, unlocked);
+  m.def("attention_backward", attention_backward, unlocked);
   m.def("pfa_forward", pfa_forward, unlocked);
   m.def("pfa_backward", pfa_backward, unlocked);
 }

@@ -1,4 +1,4 @@
-// What the bindings hand to the kernels. Every array is dense, row-major and fp32; null means absent.
+// What the bindings hand to the kernels. A null pointer means absent.
 #pragma once
 
 #include <cstdint>
@@ -7,86 +7,152 @@ namespace pyfact {
 
 using Index = std::int64_t;
 
-constexpr int kMaxParts = 3;
+enum class Type { f32, bf16, f16, flag };
 
-enum class Prologue { none, gelu, layer_norm };
-
-// One side of a FacT layer: `width` features, cut into blocks that each meet a [block, rank] factor.
-struct Side {
-  const float* factor;  // [block, rank], or [blocks, block, rank] if per_block
-  Index width, blocks, rank;
-  bool per_block;
+// Strides count elements. Only a GEMM's operands may have a column stride other than 1.
+struct Matrix {
+  char* data = nullptr;
+  Type type = Type::f32;
+  Index rows = 0, columns = 0, row_stride = 0, column_stride = 1;
 };
 
-struct Fact {
-  Index rows, block;
-  Side in, out;
-  int parts;                 // the output is one array, or one array per block
-  const float* core;         // [out.blocks, in.blocks, in.rank, out.rank]; null is the identity
-  const std::uint8_t* keep;  // [rows, out.blocks * out.rank]
-  float scale;
-  const float* x;
-  Prologue prologue;
-  const float *gamma, *beta;
-  float* stats;  // [rows, 2]: LayerNorm's mean and reciprocal deviation
-  float *t, *h;  // the rank-wide activations before and after the core
-};
+enum class Activation { none, relu, gelu, gelu_tanh, quick_gelu, silu };
 
-struct FactForward {
+// z = LayerNorm(x), act(x), act(left half of x) * right half of x, or x.
+struct Prologue {
+  Matrix x;
+  Matrix gamma, beta;
   float eps;
-  float* z;  // the prologue's output
-  float* y[kMaxParts];
-  const float* bias[kMaxParts];
-  const float* residual;
+  float* stats;  // [rows, 2]: LayerNorm's mean and reciprocal deviation
+  Activation activation;
+  bool gated;
 };
 
-struct FactBackward {
-  const float* dy[kMaxParts];
-  float* dx;  // holds dy W on entry
-  float *ddown, *dcore, *dup;
+// What multiplies a product on its way out.
+struct Scaling {
+  float factor;
+  Matrix gain;               // [1, columns]
+  Matrix keep;               // [rows, columns] flags
+  const float* sample_gain;  // one for each `rows_per_sample` rows
+  Index rows_per_sample;
 };
 
-struct DenseWeight {
-  Index rows, columns, block, r1, r2;
+// Columns of a wide array that meet one [block, rank] factor.
+struct Block {
+  Index column, width;
+};
+
+struct Side {
+  const float* factor;  // [block, rank], or [count, block, rank] if per_block
+  bool per_block;
+  Index block, rank;
+  const Block* blocks;
+  Index count;
+};
+
+// t_a = z_a down_a;  h = scale * keep * (t core);  output block b gains h_b up_b^T
+struct Update {
+  Side down, up;
+  const float* core;  // [up.count, down.count, down.rank, up.rank]; null is the identity
+  Matrix keep;
   float scale;
-  const float *weight, *u, *core, *v;
+  Matrix t, h;
 };
 
-struct Rows {
-  Index rows, width;
+struct OutputBackward {
+  Matrix dy, scaled;  // `scaled` receives dy times the scaling
+  Matrix dt;
+  float *dcore, *dup;
+};
+
+struct InputBackward {
+  Matrix dz, dt, addend;
+  Matrix dx;  // may be dz itself
+  float* ddown;
+};
+
+// Adds a b to the output's columns from `column` on.
+struct Term {
+  Matrix a, b;
+  Index column;
+};
+
+// out = residual + scaling * (start + the terms + bias)
+struct Gemm {
+  Matrix out;
+  const Term* terms;
+  Index term_count;
+  bool in_bf16;  // operands may be rounded to bf16; sums stay fp32
+  Matrix start;  // may be `out` itself
+  Matrix bias;
+  Scaling scaling;
+  Matrix residual;
+};
+
+// Rows are batch x tokens, and columns heads x head width. Only the first `queries` tokens of a sample attend.
+struct Attention {
+  Matrix q, k, v;
+  Index batch, heads, queries;
+  float scale;
+  bool causal;
+  Matrix mask;  // [queries, keys] of the first sample and head: flags that allow, or numbers to add
+  Index mask_batch_stride, mask_head_stride;
+  Matrix keep;  // [batch x heads x queries, keys] flags
+  float keep_scale;
+};
+
+struct AttentionBackward {
+  Matrix dout, dq, dk, dv;
 };
 
 struct Pfa {
-  Index batch, count, tokens, width, key_width;
-  const float* frames;
-  const float* keys;  // null: each frame's own CLS token is scored
-  const float* text;
-  const std::uint8_t* mask;
+  Index batch, count, tokens;
+  Matrix frames;  // a row for each token
+  Matrix keys;    // a row for each frame
+  Matrix text, mask;
   float inverse_temperature;
   bool mean;
   float* weights;
 };
 
 struct PfaBackward {
-  const float *dout, *dweights;
-  float *dframes, *dkeys, *dtext;
+  Matrix dout, dframes;
+  const float* dweights;
+  Matrix dkeys;  // added to: it may be the CLS rows of dframes
+  float* dtext;
 };
 
-#define PYFACT_DECLARE_KERNELS(level)                                                                             \
-  namespace level {                                                                                               \
-  void fact_forward(const Fact&, const FactForward&, int threads);                                                \
-  void fact_backward(const Fact&, const FactBackward&, int threads);                                              \
-  void dense_weight(const DenseWeight&, float* out, int threads);                                                 \
-  void activate(Rows, float* pre, const float* bias, bool gelu, float* hidden, int threads);                      \
-  void activate_backward(Rows, float* grad, const float* pre, bool gelu, float scale, float* dbias, int threads); \
-  void seed_output(Rows, const float* residual, const float* bias, float scale, float* y, int threads);           \
-  void seed_gradient(Rows, const float* dy, float scale, float* dx, float* dbias, int threads);                   \
-  void pfa_forward(const Pfa&, float* out, int threads);                                                          \
-  void pfa_backward(const Pfa&, const PfaBackward&, int threads);                                                 \
+// One SIMD level's kernels. Each takes the number of threads last.
+struct Kernels {
+  void (*input_forward)(const Prologue&, const Update*, Matrix z, int);
+  void (*input_backward)(const Prologue&, const Update*, const InputBackward&, int);
+  void (*output_backward)(const Scaling&, const Update*, const OutputBackward&, int);
+  void (*gemm)(const Gemm&, int);
+  void (*attention_forward)(const Attention&, Matrix out, int);
+  void (*attention_backward)(const Attention&, const AttentionBackward&, int);
+  void (*pfa_forward)(const Pfa&, Matrix out, int);
+  void (*pfa_backward)(const Pfa&, const PfaBackward&, int);
+};
+
+#define PYFACT_DECLARE_KERNELS(level)                                                                        \
+  namespace level {                                                                                          \
+  void input_forward(const Prologue&, const Update*, Matrix, int);                                           \
+  void input_backward(const Prologue&, const Update*, const InputBackward&, int);                            \
+  void output_backward(const Scaling&, const Update*, const OutputBackward&, int);                           \
+  void gemm(const Gemm&, int);                                                                               \
+  void attention_forward(const Attention&, Matrix, int);                                                     \
+  void attention_backward(const Attention&, const AttentionBackward&, int);                                  \
+  void pfa_forward(const Pfa&, Matrix, int);                                                                 \
+  void pfa_backward(const Pfa&, const PfaBackward&, int);                                                    \
+  constexpr Kernels kernels{input_forward,     input_backward,     output_backward, gemm,                    \
+                            attention_forward, attention_backward, pfa_forward,     pfa_backward};           \
   }
 
 PYFACT_DECLARE_KERNELS(portable)
+#ifdef __x86_64__
 PYFACT_DECLARE_KERNELS(avx2)
 PYFACT_DECLARE_KERNELS(avx512)
+PYFACT_DECLARE_KERNELS(avx512_bf16)
+#endif
 
 }  // namespace pyfact

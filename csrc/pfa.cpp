@@ -1,4 +1,5 @@
 // Frame-aware attention: each direction reads the frames once.
+#include "matrix.h"
 #include "parallel.h"
 
 namespace pyfact::PYFACT_LEVEL {
@@ -8,11 +9,7 @@ namespace {
 // allocator maps fresh pages, which the system has just zeroed into the cache.
 constexpr Index kStreamFrom = 3 << 20, kStreamTo = 8 << 20;
 
-bool is_real(const Pfa& p, Index frame) { return !p.mask || p.mask[frame]; }
-
-const float* key_of(const Pfa& p, Index frame) {
-  return p.keys ? p.keys + frame * p.key_width : p.frames + frame * p.tokens * p.width;
-}
+bool is_real(const Pfa& p, Index frame) { return !p.mask.data || p.mask.data[frame]; }
 
 Index real_frames(const Pfa& p, Index clip) {
   Index count = 0;
@@ -20,22 +17,22 @@ Index real_frames(const Pfa& p, Index clip) {
   return count;
 }
 
-float dot(const float* a, const float* b, Index width) {
+float dot(Row a, Row b, Index width) {
   Vec total = {};
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { total += load(a + i, n) * load(b + i, n); });
+  for_vectors(width, PYFACT_LANES_BODY(i, n) { total += a.get(i, n) * b.get(i, n); });
   return sum(total);
 }
 
-void add_scaled(float* target, const float* source, float factor, Index width) {
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { store(target + i, load(target + i, n) + factor * load(source + i, n), n); });
+void add_scaled(Row target, Row source, float factor, Index width) {
+  for_vectors(width, PYFACT_LANES_BODY(i, n) { target.set(i, target.get(i, n) + factor * source.get(i, n), n); });
 }
 
 void weigh_clip(const Pfa& p, Index clip) {
   const Index first = clip * p.count, last = first + p.count;
-  float top = -__builtin_inff(), total = 0;
+  float top = -kInfinity, total = 0;
   for (Index f = first; f < last; ++f) {
     if (!is_real(p, f)) continue;
-    p.weights[f] = dot(key_of(p, f), p.text + clip * p.key_width, p.key_width) * p.inverse_temperature;
+    p.weights[f] = dot(row_of(p.keys, f), row_of(p.text, clip), p.text.columns) * p.inverse_temperature;
     if (p.weights[f] > top) top = p.weights[f];
   }
   for (Index f = first; f < last; ++f) total += p.weights[f] = is_real(p, f) ? __builtin_expf(p.weights[f] - top) : 0;
@@ -45,56 +42,47 @@ void weigh_clip(const Pfa& p, Index clip) {
 }
 
 // Token `token` of the output, or of the frames' gradient. A masked frame is never read, so it may hold NaN.
-void weigh_token(const Pfa& p, Index token, const float* source, float* target) {
-  const Index frame = token / p.tokens, width = p.width;
-  source += token * width;
-  target += token * width;
-  if (!is_real(p, frame)) {
-    std::memset(target, 0, width * sizeof(float));
-    return;
-  }
+void weigh_token(const Pfa& p, Index token, const Matrix& sources, const Matrix& targets) {
+  const Index frame = token / p.tokens, width = sources.columns, size = sources.rows * width;
+  if (!is_real(p, frame)) return clear(part_of(targets, token, 1, 0, width));
+  const Row source = row_of(sources, token), target = row_of(targets, token);
   const float weight = token % p.tokens ? p.weights[frame] : 1;
-  const Index size = p.batch * p.count * p.tokens * width;
-  if (size >= kStreamFrom && size < kStreamTo && width % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 64 == 0) {
-    for (Index i = 0; i < width; i += kLanes) stream(target + i, load(source + i) * weight);
-  } else {
-    for_vectors(width, PYFACT_LANES_BODY(i, n) { store(target + i, load(source + i, n) * weight, n); });
-  }
+  const bool aligned = target.type == Type::f32 && width % 16 == 0 && reinterpret_cast<std::uintptr_t>(target.data) % 64 == 0;
+  if (!aligned || size < kStreamFrom || size >= kStreamTo) return copy_row(source, width, target, weight);
+  for (Index i = 0; i < width; i += kLanes) stream(reinterpret_cast<float*>(target.data) + i, source.get(i) * weight);
 }
 
 }  // namespace
 
-void pfa_forward(const Pfa& p, float* out, int threads) {
-  const Index tokens = p.batch * p.count * p.tokens;
-  parallel(p.batch, threads_for(p.batch * p.count * p.key_width / 4, threads), [&](Index, Index begin, Index end) {
+void pfa_forward(const Pfa& p, Matrix out, int threads) {
+  parallel(p.batch, threads_for(p.keys.rows * p.keys.columns / 4, threads), [&](Index, Index begin, Index end) {
     for (Index clip = begin; clip < end; ++clip) weigh_clip(p, clip);
   });
-  parallel(tokens, threads_for(tokens * p.width, threads), [&](Index, Index begin, Index end) {
+  parallel(out.rows, threads_for(out.rows * out.columns, threads), [&](Index, Index begin, Index end) {
     for (Index token = begin; token < end; ++token) weigh_token(p, token, p.frames, out);
     drain();
   });
 }
 
 void pfa_backward(const Pfa& p, const PfaBackward& io, int threads) {
-  const Index tokens = p.batch * p.count * p.tokens;
-  threads = threads_for(tokens * p.width, threads);
-  const bool scores_matter = io.dtext || io.dkeys || (io.dframes && !p.keys);
-  const Buffer partial(p.batch * p.count, threads);
-  parallel(tokens, threads, [&](Index thread, Index begin, Index end) {
+  const Index width = p.frames.columns, key_width = p.text.columns;
+  threads = threads_for(p.frames.rows * width, threads);
+  const bool scores_matter = io.dtext || io.dkeys.data;
+  const ZeroedBuffer partial(p.batch * p.count, threads);
+  parallel(p.frames.rows, threads, [&](Index thread, Index begin, Index end) {
     for (Index token = begin; token < end; ++token) {
-      const Index frame = token / p.tokens, at = token * p.width;
+      const Index frame = token / p.tokens;
       if (scores_matter && is_real(p, frame) && token % p.tokens)
-        partial[thread][frame] += dot(io.dout + at, p.frames + at, p.width);
-      if (io.dframes) weigh_token(p, token, io.dout, io.dframes);
+        partial[thread][frame] += dot(row_of(io.dout, token), row_of(p.frames, token), width);
+      if (io.dframes.data) weigh_token(p, token, io.dout, io.dframes);
     }
     drain();
   });
   if (!scores_matter) return;
 
-  if (io.dweights) add_scaled(partial[0], io.dweights, 1, p.batch * p.count);
+  if (io.dweights) add_scaled(row_of(partial[0]), row_of(io.dweights), 1, p.batch * p.count);
   const float* dweights = partial.total();
-  if (io.dtext) std::memset(io.dtext, 0, p.batch * p.key_width * sizeof(float));
-  if (io.dkeys) std::memset(io.dkeys, 0, p.batch * p.count * p.key_width * sizeof(float));
+  if (io.dtext) std::memset(io.dtext, 0, p.batch * key_width * sizeof(float));
   parallel(p.batch, threads, [&](Index, Index begin, Index end) {
     for (Index clip = begin; clip < end; ++clip) {
       const Index first = clip * p.count, last = first + p.count;
@@ -108,10 +96,8 @@ void pfa_backward(const Pfa& p, const PfaBackward& io, int threads) {
         if (!is_real(p, f)) continue;
         // dscore = A (dA - the softmax's mean of dA) / temperature
         const float dscore = p.weights[f] * (dweights[f] - expected / mass) * p.inverse_temperature;
-        const float* text = p.text + clip * p.key_width;
-        if (io.dtext) add_scaled(io.dtext + clip * p.key_width, key_of(p, f), dscore, p.key_width);
-        if (io.dkeys) add_scaled(io.dkeys + f * p.key_width, text, dscore, p.key_width);
-        if (io.dframes && !p.keys) add_scaled(io.dframes + f * p.tokens * p.width, text, dscore, p.width);
+        if (io.dtext) add_scaled(row_of(io.dtext + clip * key_width), row_of(p.keys, f), dscore, key_width);
+        if (io.dkeys.data) add_scaled(row_of(io.dkeys, f), row_of(p.text, clip), dscore, key_width);
       }
     }
   });

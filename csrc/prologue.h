@@ -1,55 +1,89 @@
-// LayerNorm and GELU on one row, with their gradients.
+// A `Prologue` on one row, and its gradient.
 #pragma once
 
-#include "simd.h"
+#include "activation.h"
+#include "matrix.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
-inline void row_statistics(const float* x, Index width, float eps, float* stats) {
+inline Index output_width(const Prologue& p) { return p.gated ? p.x.columns / 2 : p.x.columns; }
+inline bool is_identity(const Prologue& p) { return !p.gamma.data && p.activation == Activation::none; }
+
+inline void measure_row(const Prologue& p, Index row) {
+  const Row x = row_of(p.x, row);
+  const Index width = p.x.columns;
   Vec total = {}, squares = {};
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { total += load(x + i, n); });
-  float mean = sum(total) / width;
+  for_vectors(width, PYFACT_LANES_BODY(i, n) { total += x.get(i, n); });
+  const float mean = sum(total) / width;
   for_vectors(width, PYFACT_LANES_BODY(i, n) {
-    Vec centred = first_lanes(load(x + i, n) - mean, n);
+    const Vec centred = first_lanes(x.get(i, n) - mean, n);
     squares += centred * centred;
   });
-  stats[0] = mean;
-  stats[1] = 1 / __builtin_sqrtf(sum(squares) / width + eps);
+  p.stats[2 * row] = mean;
+  p.stats[2 * row + 1] = 1 / __builtin_sqrtf(sum(squares) / width + p.eps);
 }
 
-inline void normalize(const float* x, Index width, const float* stats, const float* gamma, const float* beta,
-                      float* z) {
-  float mean = stats[0], rstd = stats[1];
-  for_vectors(width, PYFACT_LANES_BODY(i, n) {
-    store(z + i, (load(x + i, n) - mean) * rstd * load(gamma + i, n) + load(beta + i, n), n);
+// The prologue's output goes to each of these that is present.
+struct Outputs {
+  float* exact;
+  Row stored;
+
+  PYFACT_INLINE void set(Index i, Vec v, Index n) const {
+    if (exact) store(exact + i, v, n);
+    if (stored) stored.set(i, v, n);
+  }
+};
+
+// A norm's row must have been measured.
+inline void apply_prologue(const Prologue& p, Index row, const Outputs z) {
+  const Index width = output_width(p);
+  const Row x = row_of(p.x, row), gamma = row_of(p.gamma, 0), beta = row_of(p.beta, 0);
+  if (gamma) {
+    const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
+    return for_vectors(width, PYFACT_LANES_BODY(i, n) {
+      const Vec scaled = (x.get(i, n) - mean) * rstd * gamma.get(i, n);
+      z.set(i, beta ? scaled + beta.get(i, n) : scaled, n);
+    });
+  }
+  const bool gated = p.gated;
+  with_activation(p.activation, [=](auto activate) {
+    for_vectors(width, PYFACT_LANES_BODY(i, n) {
+      const Vec value = activate(x.get(i, n)).value;
+      z.set(i, gated ? value * x.get(width + i, n) : value, n);
+    });
   });
 }
 
-// Turns the gradient of LayerNorm's output into that of its input, in place.
-inline void normalize_backward(const float* x, Index width, const float* stats, const float* gamma, float* grad) {
-  float mean = stats[0], rstd = stats[1];
-  Vec plain = {}, weighted = {};
-  for_vectors(width, PYFACT_LANES_BODY(i, n) {
-    Vec g = load(grad + i, n) * load(gamma + i, n);
-    plain += g;
-    weighted += g * (load(x + i, n) - mean);
-  });
-  float shift = sum(plain) / width, tilt = sum(weighted) / width * rstd * rstd;
-  for_vectors(width, PYFACT_LANES_BODY(i, n) {
-    store(grad + i, (load(grad + i, n) * load(gamma + i, n) - shift - (load(x + i, n) - mean) * tilt) * rstd, n);
-  });
-}
-
-inline void apply_gelu(const float* x, Index width, float* z) {
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { store(z + i, gelu(load(x + i, n)).value, n); });
-}
-
-// Recomputes z and, if there is a gradient, takes it through the GELU in place: one exponential serves both.
-inline void gelu_backward(const float* x, Index width, float* z, float* grad) {
-  for_vectors(width, PYFACT_LANES_BODY(i, n) {
-    Gelu g = gelu(load(x + i, n));
-    store(z + i, g.value, n);
-    if (grad) store(grad + i, load(grad + i, n) * g.slope, n);
+// dx = addend + the gradient through the prologue. dx may be dz itself. It recomputes z on the way.
+inline void prologue_backward(const Prologue& p, Index row, const Row dz, const Row addend, const Row dx, const Outputs z) {
+  const Index width = output_width(p);
+  const Row x = row_of(p.x, row), gamma = row_of(p.gamma, 0);
+  const auto emit = [=](Index i, Vec v, Index n) __attribute__((always_inline)) {
+    dx.set(i, addend ? v + addend.get(i, n) : v, n);
+  };
+  if (gamma) {
+    if (z.exact || z.stored) apply_prologue(p, row, z);
+    const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
+    Vec plain = {}, weighted = {};
+    for_vectors(width, PYFACT_LANES_BODY(i, n) {
+      const Vec g = dz.get(i, n) * gamma.get(i, n);
+      plain += g;
+      weighted += g * (x.get(i, n) - mean);
+    });
+    const float shift = sum(plain) / width, tilt = sum(weighted) / width * rstd * rstd;
+    return for_vectors(width, PYFACT_LANES_BODY(i, n) {
+      emit(i, (dz.get(i, n) * gamma.get(i, n) - shift - (x.get(i, n) - mean) * tilt) * rstd, n);
+    });
+  }
+  const bool gated = p.gated;
+  with_activation(p.activation, [=](auto activate) {
+    for_vectors(width, PYFACT_LANES_BODY(i, n) {
+      const Activated a = activate(x.get(i, n));
+      const Vec g = dz.get(i, n), other = gated ? x.get(width + i, n) : splat(1);
+      z.set(i, gated ? a.value * other : a.value, n);
+      emit(i, gated ? g * other * a.slope : g * a.slope, n);
+      if (gated) emit(width + i, g * a.value, n);
+    });
   });
 }
 

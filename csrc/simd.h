@@ -10,47 +10,91 @@
 
 #include "kernels.h"
 
+#if defined(__AVX512F__) && PYFACT_LANES == 16
+#define PYFACT_AVX512
+#elif defined(__AVX2__) && PYFACT_LANES == 8
+#define PYFACT_AVX2
+#endif
+
+#define PYFACT_INLINE inline __attribute__((always_inline))
+#define PYFACT_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; ++index)
+
 namespace pyfact::PYFACT_LEVEL {
 
 constexpr Index kLanes = PYFACT_LANES;
 
 using Vec = float __attribute__((vector_size(4 * PYFACT_LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * PYFACT_LANES)));
+using Ints = std::int32_t __attribute__((vector_size(4 * PYFACT_LANES)));
 
-#define PYFACT_INLINE inline __attribute__((always_inline))
+constexpr float kInfinity = __builtin_inff();
 
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// The length of the fewest equal parts of `total` that are at most `limit`, in whole `unit`s.
+constexpr Index even_share(Index total, Index limit, Index unit = 1) {
+  return round_up(ceil_div(max(total, 1), ceil_div(max(total, 1), limit)), unit);
+}
+
 PYFACT_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Lanes past `n` read as zero and are not written.
-PYFACT_INLINE Vec load(const float* p, Index n = kLanes) {
-  if (n >= kLanes) {
-    Vec v;
+PYFACT_INLINE Ints lane_numbers() {
+  Ints numbers;
+  PYFACT_EACH(i, kLanes) numbers[i] = i;
+  return numbers;
+}
+
+// The first `n` lanes of v, and `rest` in the others.
+PYFACT_INLINE Vec first_lanes(Vec v, Index n, float rest = 0) {
+  return n >= kLanes ? v : lane_numbers() < std::int32_t(n) ? v : splat(rest);
+}
+
+// Bytes past `bytes` read as zero.
+template <class Vector>
+PYFACT_INLINE Vector load_bytes(const void* p, Index bytes) {
+  Vector v;
+  if (bytes >= Index(sizeof v)) {
     std::memcpy(&v, p, sizeof v);
     return v;
   }
-  Vec tail = {};
-  std::memcpy(&tail, p, n * sizeof(float));
+  Vector tail = {};
+  std::memcpy(&tail, p, bytes);
   return tail;
 }
 
-PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
-  if (n >= kLanes) {
+template <class Vector>
+PYFACT_INLINE void store_bytes(void* p, Vector v, Index bytes) {
+  if (bytes >= Index(sizeof v)) {
     std::memcpy(p, &v, sizeof v);
   } else {
-    Vec tail = v;
-    std::memcpy(p, &tail, n * sizeof(float));
+    Vector tail = v;
+    std::memcpy(p, &tail, bytes);
   }
+}
+
+// Lanes past `n` read as zero and are not written.
+PYFACT_INLINE Vec load(const float* p, Index n = kLanes) {
+#ifdef PYFACT_AVX512
+  if (n < kLanes) return _mm512_maskz_loadu_ps((1u << n) - 1, p);
+#endif
+  return load_bytes<Vec>(p, n * sizeof(float));
+}
+
+PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
+#ifdef PYFACT_AVX512
+  if (n < kLanes) return _mm512_mask_storeu_ps(p, (1u << n) - 1, v);
+#endif
+  store_bytes(p, v, n * sizeof(float));
 }
 
 // A store that bypasses the caches, where the CPU has one. `p` must be aligned to a vector; finish with `drain`.
 PYFACT_INLINE void stream(float* p, Vec v) {
-#if defined(__AVX512F__) && PYFACT_LANES == 16
+#if defined(PYFACT_AVX512)
   _mm512_stream_ps(p, v);
-#elif defined(__AVX__) && PYFACT_LANES == 8
+#elif defined(PYFACT_AVX2)
   _mm256_stream_ps(p, v);
 #else
   store(p, v);
@@ -73,40 +117,61 @@ PYFACT_INLINE void for_vectors(Index n, Body body) {
 
 #define PYFACT_LANES_BODY(i, n) [&](Index i, Index n) __attribute__((always_inline))
 
+// The lanes of the lower, or the upper, halves of a and b in turn.
+#if PYFACT_LANES == 16
+#define PYFACT_ZIP(h) \
+  h, h + 16, h + 1, h + 17, h + 2, h + 18, h + 3, h + 19, h + 4, h + 20, h + 5, h + 21, h + 6, h + 22, h + 7, h + 23
+#elif PYFACT_LANES == 8
+#define PYFACT_ZIP(h) h, h + 8, h + 1, h + 9, h + 2, h + 10, h + 3, h + 11
+#else
+#define PYFACT_ZIP(h) h, h + 4, h + 1, h + 5
+#endif
+
+template <bool Upper>
+PYFACT_INLINE Vec zip(Vec a, Vec b) {
+  constexpr int from = Upper * PYFACT_LANES / 2;
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, PYFACT_ZIP(from));
+#else
+  return __builtin_shuffle(a, b, Ints{PYFACT_ZIP(from)});
+#endif
+}
+
+constexpr int kHalvings = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
+
+PYFACT_INLINE void transpose(Vec (&square)[kLanes]) {
+  PYFACT_EACH(round, kHalvings) {
+    Vec next[kLanes];
+    PYFACT_EACH(i, kLanes / 2) {
+      next[2 * i] = zip<false>(square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = zip<true>(square[i], square[i + kLanes / 2]);
+    }
+    PYFACT_EACH(i, kLanes) square[i] = next[i];
+  }
+}
+
+PYFACT_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
 PYFACT_INLINE float sum(Vec v) {
-  float total = 0;
-  for (int i = 0; i < kLanes; ++i) total += v[i];
-  return total;
+  PYFACT_EACH(round, kHalvings) v = zip<false>(v, v) + zip<true>(v, v);
+  return v[0];
 }
 
-PYFACT_INLINE Vec first_lanes(Vec v, Index n) {
-  for (Index i = n; i < kLanes; ++i) v[i] = 0;
-  return v;
+PYFACT_INLINE float largest(Vec v) {
+  PYFACT_EACH(round, kHalvings) v = larger(zip<false>(v, v), zip<true>(v, v));
+  return v[0];
 }
 
-// 2^x for x <= 0. It levels off at 2^-60, which keeps slow denormals out of the products.
-// Both polynomials here are taken in pairs of terms: their latency, not their count, bounds the speed.
+// 2^x for x <= 0, and NaN for NaN. Below 2^-60 it is zero, which keeps slow denormals out of the products.
+// The polynomial is taken in pairs of terms: its latency, not its count, bounds the speed.
 PYFACT_INLINE Vec exp2_negative(Vec x) {
-  const float round = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  x = x > -60.f ? x : splat(-60.f);
+  const float round = 12582912.f + 127;  // adding it leaves the nearest integer, biased, in the low bits
   const Vec shifted = x + round, f = x - (shifted - round), f2 = f * f;
   const Vec high = 9.61812911e-3f + f * 1.33335581e-3f + f2 * 1.54035304e-4f;
   const Vec series = 1.f + f * 0.693147181f + f2 * (0.240226507f + f * 0.0555041087f + f2 * high);
-  return (Vec)((Bits)series + ((Bits)shifted << 23));
+  return x < -60.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
 }
 
-struct Gelu {
-  Vec value, slope;
-};
-
-// erf by Abramowitz and Stegun 7.1.26 (error 1.5e-7), whose exponential is also the normal density's.
-PYFACT_INLINE Gelu gelu(Vec x) {
-  const Vec size = (Vec)((Bits)x & 0x7fffffff);
-  const Vec t = 1.f / (1.f + (0.3275911f * 0.70710678f) * size), t2 = t * t;
-  const Vec bell = exp2_negative(-0.72134752f * x * x);
-  const Vec fit = 0.127414796f - t * 0.142248368f + t2 * (0.7107068705f - t * 0.7265760135f + t2 * 0.5307027145f);
-  const Vec tail = bell * (t * fit);
-  return {(x > 0.f ? x : Vec{}) - size * tail, (x > 0.f ? 1.f - tail : tail) + 0.39894228f * x * bell};
-}
+constexpr float kLog2E = 1.44269504f;
 
 }  // namespace pyfact::PYFACT_LEVEL

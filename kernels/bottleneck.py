@@ -1,13 +1,25 @@
 """A whole adapter in one launch, while its bottleneck fits on chip. The input gradient has the same shape."""
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .calls import AdapterCall, ceil_div
+from ..numerics import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
 from .tiles import ALL_REGISTERS, Tiles
+
+
+class Bottleneck(NamedTuple):
+    """scale * (act(x down^T + down_bias) up^T + up_bias)"""
+
+    down: Tensor
+    up: Tensor
+    down_bias: Tensor | None
+    up_bias: Tensor | None
+    scale: float
+    activation: str
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -80,17 +92,18 @@ def bottleneck_kernel(
             tl.store(out_ptr + row0 * D + (rows * D + outs), cast(y, DTYPE), row_ok & (outs < D))
 
 
-def _launch(call: AdapterCall, tiles: Tiles, backward: bool, *pointers: Tensor | None) -> None:
-    rows, width = call.x.shape
+def _launch(layer: Bottleneck, tiles: Tiles, backward: bool, x: Tensor, *pointers: Tensor | None) -> None:
+    rows, width = x.shape
     bottleneck_kernel[(ceil_div(rows, tiles.m),)](
+        x,
         *pointers,
         rows,
-        call.scale,
+        layer.scale,
         D=width,
-        R=call.down.shape[0],
-        ACTIVATION=call.activation,
+        R=layer.down.shape[0],
+        ACTIVATION=layer.activation,
         BACKWARD=backward,
-        PRECISION=dot_precision(call.x.dtype),
+        PRECISION=dot_precision(x.dtype),
         BLOCK_M=tiles.m,
         BLOCK_R=tiles.n,
         BLOCK_K=tiles.k,
@@ -101,14 +114,18 @@ def _launch(call: AdapterCall, tiles: Tiles, backward: bool, *pointers: Tensor |
 
 
 def bottleneck_forward(
-    call: AdapterCall, tiles: Tiles, residual: Tensor | None, pre: Tensor | None, hidden: Tensor | None
-) -> Tensor:
-    y = torch.empty_like(call.x)
-    _launch(call, tiles, False, call.x, call.down, call.up, call.down_bias, call.up_bias, residual, pre, hidden, y)
-    return y
+    layer: Bottleneck,
+    tiles: Tiles,
+    x: Tensor,
+    residual: Tensor | None,
+    pre: Tensor | None,
+    hidden: Tensor | None,
+    y: Tensor,
+) -> None:
+    _launch(layer, tiles, False, x, layer.down, layer.up, layer.down_bias, layer.up_bias, residual, pre, hidden, y)
 
 
 def bottleneck_backward(
-    call: AdapterCall, tiles: Tiles, dy: Tensor, pre: Tensor, dpre: Tensor, dx: Tensor | None
+    layer: Bottleneck, tiles: Tiles, dy: Tensor, addend: Tensor | None, pre: Tensor, dpre: Tensor, dx: Tensor | None
 ) -> None:
-    _launch(call, tiles, True, dy, call.up, call.down, None, None, dy if call.add_input else None, pre, dpre, dx)
+    _launch(layer, tiles, True, dy, layer.up, layer.down, None, None, addend, pre, dpre, dx)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .calls import ceil_div
+from ..numerics import ceil_div
 from .primitives import cast
 
 TILE = 64

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .calls import FactCall, FactState, ceil_div
-from .primitives import block_start, cast, dot, dot_precision, gelu, gelu_slope, normalize
-from .project import three
-from .tiles import ALL_REGISTERS, factor_grad_rows, rank_tile, streaming_tiles
+from ..numerics import ceil_div
+from .primitives import cast, dot, dot_precision, gelu, gelu_slope, normalize
+from .project import Factored
+from .tiles import ALL_REGISTERS, factor_grad_tiles, rank_tile
 
 ROW_SPLITS = 16
 
@@ -21,9 +21,7 @@ def _outer_sum(
     split: tl.tensor,
     begin: tl.tensor,
     count: tl.tensor,
-    wide0_ptr: tl.tensor,
-    wide1_ptr: tl.tensor,
-    wide2_ptr: tl.tensor,
+    wide_ptr: tl.tensor,
     narrow_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     gamma_ptr: tl.tensor,
@@ -31,7 +29,6 @@ def _outer_sum(
     stats_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
     D: tl.constexpr,
     BLOCK_STEP: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -51,8 +48,8 @@ def _outer_sum(
     ranks = tile % RANK_TILES * BLOCK_R + tl.arange(0, BLOCK_R)
     rows = tl.arange(0, BLOCK_M)
     col_ok = (cols < D) & (block * BLOCK_STEP + cols < WIDTH)
-    wide_ptr = block_start(wide0_ptr, wide1_ptr, wide2_ptr, block, BLOCK_STEP)
-    wide_at = rows[:, None] * STRIDE + cols[None, :]
+    wide_ptr += block * BLOCK_STEP
+    wide_at = rows[:, None] * WIDTH + cols[None, :]
     narrow_at = rows[:, None] * (BLOCKS * RANK) + block * RANK + ranks[None, :]
 
     acc = tl.zeros((BLOCK_C, BLOCK_R), tl.float32)
@@ -61,12 +58,12 @@ def _outer_sum(
         row0 = begin + m0
         row_ok = m0 + rows < count
         wide_ok = row_ok[:, None] & col_ok[None, :]
-        z = tl.load(wide_ptr + row0 * STRIDE + wide_at, wide_ok, 0.0)
+        z = tl.load(wide_ptr + row0 * WIDTH + wide_at, wide_ok, 0.0)
         if PROLOGUE == "gelu":
             x = z.to(tl.float32)
             if grad_ptr is not None:
                 # dz becomes dx while x is at hand; one program per element does it.
-                grad_ptrs, mine = grad_ptr + row0 * STRIDE + block * D + wide_at, wide_ok & (tile % RANK_TILES == 0)
+                grad_ptrs, mine = grad_ptr + row0 * WIDTH + block * D + wide_at, wide_ok & (tile % RANK_TILES == 0)
                 tl.store(grad_ptrs, cast(tl.load(grad_ptrs, mine, 0.0).to(tl.float32) * gelu_slope(x), DTYPE), mine)
             z = cast(gelu(x), DTYPE)
         if PROLOGUE == "layer_norm":
@@ -88,9 +85,7 @@ def _outer_sum(
 @triton.jit(do_not_specialize=["M", "rows_per_split"])
 def factor_grads_kernel(
     x_ptr: tl.tensor,
-    dy0_ptr: tl.tensor,
-    dy1_ptr: tl.tensor,
-    dy2_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
     t_ptr: tl.tensor,
     h_ptr: tl.tensor,
     g_ptr: tl.tensor,
@@ -106,7 +101,6 @@ def factor_grads_kernel(
     rows_per_split: tl.tensor,
     K: tl.constexpr,
     N: tl.constexpr,
-    DY_STRIDE: tl.constexpr,
     D: tl.constexpr,
     IN_RANK: tl.constexpr,
     OUT_RANK: tl.constexpr,
@@ -128,83 +122,82 @@ def factor_grads_kernel(
     # fmt: off
     if tile < DOWN_TILES:
         if DOWN_TILES > 0:  # dU = z^T dt
-            _outer_sum(tile, split, begin, count, x_ptr, None, None, dt_ptr, ddown_ptr,
+            _outer_sum(tile, split, begin, count, x_ptr, dt_ptr, ddown_ptr,
                        gamma_ptr, beta_ptr, stats_ptr, dz_ptr,
-                       K, K, D, D, IN_BLOCKS, IN_RANK, PROLOGUE, PRECISION, BLOCK_M, BLOCK_C, BLOCK_IN)
+                       K, D, D, IN_BLOCKS, IN_RANK, PROLOGUE, PRECISION, BLOCK_M, BLOCK_C, BLOCK_IN)
     elif tile < DOWN_TILES + UP_TILES:
         if dup_ptr is not None:  # dV = dy^T h
-            _outer_sum(tile - DOWN_TILES, split, begin, count, dy0_ptr, dy1_ptr, dy2_ptr, h_ptr, dup_ptr,
+            _outer_sum(tile - DOWN_TILES, split, begin, count, dy_ptr, h_ptr, dup_ptr,
                        None, None, None, None,
-                       N, DY_STRIDE, D, D, OUT_BLOCKS, OUT_RANK, "none", PRECISION, BLOCK_M, BLOCK_C, BLOCK_OUT)
+                       N, D, D, OUT_BLOCKS, OUT_RANK, "none", PRECISION, BLOCK_M, BLOCK_C, BLOCK_OUT)
     elif dcore_ptr is not None:  # dcore_b = t^T g_b
-        _outer_sum(tile - DOWN_TILES - UP_TILES, split, begin, count, t_ptr, None, None, g_ptr, dcore_ptr,
+        _outer_sum(tile - DOWN_TILES - UP_TILES, split, begin, count, t_ptr, g_ptr, dcore_ptr,
                    None, None, None, None,
-                   T_WIDTH, T_WIDTH, T_WIDTH, 0, OUT_BLOCKS, OUT_RANK, "none", PRECISION, BLOCK_M, BLOCK_C, BLOCK_OUT)
+                   T_WIDTH, T_WIDTH, 0, OUT_BLOCKS, OUT_RANK, "none", PRECISION, BLOCK_M, BLOCK_C, BLOCK_OUT)
     # fmt: on
 
 
 def factor_grads(
-    call: FactCall,
-    state: FactState,
-    dys: Sequence[Tensor],
+    layer: Factored,
+    dy: Tensor,
     g: Tensor,
     dt: Tensor,
     dz: Tensor | None,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """Returns the gradients of down, core and up. After a GELU, it also turns `dz` into dx in place."""
-    (rows, width), in_rank, out_rank = call.x.shape, call.down.shape[-1], call.up.shape[-1]
-    tiles = streaming_tiles(call.dtype, width, call.out_width, call.block)
+    (rows, width), in_rank, out_rank = layer.x.shape, layer.down.shape[-1], layer.up.shape[-1]
+    in_blocks, out_blocks = ceil_div(width, layer.block), ceil_div(dy.shape[1], layer.block)
+    tiles = factor_grad_tiles(dy.dtype, layer.prologue, width, dy.shape[1], layer.block)
     rows_per_split = max(1, ceil_div(rows, ROW_SPLITS * tiles.m)) * tiles.m
     splits = ceil_div(rows, rows_per_split)
-    dz = dz if call.prologue == "gelu" else None
+    dz = dz if layer.prologue == "gelu" else None
     shapes = (
-        (call.in_blocks, call.block, in_rank),
-        (call.out_blocks, call.in_blocks * in_rank, out_rank),
-        (call.out_blocks, call.block, out_rank),
+        (in_blocks, layer.block, in_rank),
+        (out_blocks, in_blocks * in_rank, out_rank),
+        (out_blocks, layer.block, out_rank),
     )
     partials = [
-        call.x.new_empty((splits, *shape), dtype=torch.float32) if need else None
+        layer.x.new_empty((splits, *shape), dtype=torch.float32) if need else None
         for shape, need in zip(shapes, needs, strict=True)
     ]
     down_tiles, core_tiles, up_tiles = (
-        blocks * ceil_div(height, tiles.n) * ceil_div(rank, rank_tile(rank, call.dtype)) * runs
+        blocks * ceil_div(height, tiles.n) * ceil_div(rank, rank_tile(rank, dy.dtype)) * runs
         for (blocks, height, rank), runs in zip(shapes, (needs[0] or dz is not None, *needs[1:]), strict=True)
     )
     if down_tiles + core_tiles + up_tiles:
         factor_grads_kernel[(down_tiles + core_tiles + up_tiles, splits)](
-            call.x,
-            *three(dys),
-            state.t if needs[1] else None,
-            state.h,
+            layer.x,
+            dy,
+            layer.t if needs[1] else None,
+            layer.h,
             g,
             dt,
-            call.norm_weight,
-            call.norm_bias,
-            state.stats if call.prologue == "layer_norm" else None,
+            layer.norm_weight,
+            layer.norm_bias,
+            layer.stats if layer.prologue == "layer_norm" else None,
             dz,
             *partials,
             rows,
             rows_per_split,
             K=width,
-            N=call.out_width,
-            DY_STRIDE=dys[0].shape[1],
-            D=call.block,
+            N=dy.shape[1],
+            D=layer.block,
             IN_RANK=in_rank,
             OUT_RANK=out_rank,
             DOWN_TILES=down_tiles,
             UP_TILES=up_tiles,
-            PROLOGUE=call.prologue,
-            PRECISION=dot_precision(call.dtype),
-            BLOCK_M=factor_grad_rows(tiles, call.prologue),
+            PROLOGUE=layer.prologue,
+            PRECISION=dot_precision(dy.dtype),
+            BLOCK_M=tiles.m,
             BLOCK_C=tiles.n,
-            BLOCK_IN=rank_tile(in_rank, call.dtype),
-            BLOCK_OUT=rank_tile(out_rank, call.dtype),
+            BLOCK_IN=rank_tile(in_rank, dy.dtype),
+            BLOCK_OUT=rank_tile(out_rank, dy.dtype),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             maxnreg=ALL_REGISTERS,
         )
     return [
         None if partial is None or like is None else partial.view(-1, *like.shape).sum(0).to(like.dtype)
-        for partial, like in zip(partials, (call.down, call.core, call.up), strict=True)
+        for partial, like in zip(partials, (layer.down, layer.core, layer.up), strict=True)
     ]

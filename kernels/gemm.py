@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .calls import ceil_div
+from ..numerics import ceil_div
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import Tiles, gemm_candidates, gemm_register_limit, rank_tile, streaming_tiles, without_spills
+from .tiles import Tiles, gemm_candidates, gemm_register_limit, is_aligned, rank_tile, streaming_tiles, without_spills
 
 
 class LowRank(NamedTuple):
@@ -32,6 +32,8 @@ def gemm_kernel(
     scale: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    A_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     B_STRIDE_K: tl.constexpr,
     B_STRIDE_N: tl.constexpr,
     D: tl.constexpr,
@@ -75,20 +77,24 @@ def gemm_kernel(
             acc = dot(narrow, cast(factor, DTYPE), acc, PRECISION)
 
     if a_ptr is not None:
-        a_ptr += row0 * K
+        a_ptr += row0 * A_STRIDE
         b_ptr += col0.to(tl.int64) * B_STRIDE_N
         inner = tl.arange(0, BLOCK_K)
         for k0 in range(0, K, BLOCK_K):
             a_ok, b_ok = row_ok[:, None], col_ok[None, :]
             if K % BLOCK_K != 0:
                 a_ok, b_ok = a_ok & (k0 + inner < K)[None, :], b_ok & (k0 + inner < K)[:, None]
-            a = tl.load(a_ptr + (rows[:, None] * K + inner[None, :]), a_ok, 0.0)
+            a = tl.load(a_ptr + (rows[:, None] * A_STRIDE + inner[None, :]), a_ok, 0.0)
             b = tl.load(b_ptr + (inner[:, None] * B_STRIDE_K + cols[None, :] * B_STRIDE_N), b_ok, 0.0)
             acc = dot(a, b, acc, PRECISION)
             a_ptr += BLOCK_K
             b_ptr += BLOCK_K * B_STRIDE_K
 
-    start, at, ok = row0 * N + col0, rows[:, None] * N + cols[None, :], row_ok[:, None] & col_ok[None, :]
+    start, at, ok = (
+        row0 * OUT_STRIDE + col0,
+        rows[:, None] * OUT_STRIDE + cols[None, :],
+        row_ok[:, None] & col_ok[None, :],
+    )
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + col0 + cols, col_ok, 0.0).to(tl.float32)[None, :]
     acc *= scale
@@ -121,15 +127,19 @@ def gemm(
     """out = act(scale * (a b + low rank + bias)) + addend. Without `a` and `b`, it seeds `out` for cuBLAS.
 
     Going forward `pre` receives the activation's input; going `backward` it is read, and its slope applied.
+    `a` and `out` may be slices of columns; `pre` and `addend` have the strides of `out`.
     """
     (rows, columns), inner = out.shape, 0 if a is None else a.shape[1]
     narrow, factor = low_rank or (None, None)
     block, rank = (columns, 0) if factor is None else factor.shape[-2:]
     if b is not None and not b.T.is_contiguous():
         b = b.contiguous()
+    widths = columns, block, out.stride(0)
     if a is None:
-        tiles = streaming_tiles(out.dtype, columns, block)
-    tiles = without_spills(tiles or gemm_candidates(out.dtype, (inner, columns, block))[0], activation, rank)
+        tiles = streaming_tiles(out.dtype, *widths)
+    elif tiles is None or not is_aligned(inner, a.stride(0), *widths):
+        tiles = gemm_candidates(out.dtype, (inner, a.stride(0), *widths))[0]
+    tiles = without_spills(tiles, activation, rank)
     gemm_kernel[(ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),)](
         a,
         b,
@@ -143,6 +153,8 @@ def gemm(
         scale,
         N=columns,
         K=inner,
+        A_STRIDE=0 if a is None else a.stride(0),
+        OUT_STRIDE=out.stride(0),
         B_STRIDE_K=0 if b is None else b.stride(0),
         B_STRIDE_N=0 if b is None else b.stride(1),
         D=block,

@@ -1,13 +1,8 @@
 """Frame-aware attention. Each direction reads the frames once; only the CLS rows are read again."""
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .calls import PfaCall, ceil_div, gradient_buffers
 from .primitives import cast
 
 # Up to FRAME_TILE frames, every program scores its own clip and the forward is one launch.
@@ -170,76 +165,3 @@ def pfa_scores_backward_kernel(
             tl.store(dkey_ptr + at, cast(dkeys, dkey_ptr.dtype.element_ty), ok)
     if dtext_ptr is not None:
         tl.store(dtext_ptr + clip * E + cols, cast(dtext, dtext_ptr.dtype.element_ty), cols < E)
-
-
-def _keys(call: PfaCall) -> tuple[Tensor, int]:
-    """The array that holds the scored rows, and the distance between them."""
-    if call.keys is None:
-        return call.frames, call.frames.shape[2] * call.frames.shape[3]
-    return call.keys, call.keys.shape[2]
-
-
-def _chunks(call: PfaCall) -> int:
-    return ceil_div(call.frames.shape[2] * call.frames.shape[3], CHUNK.value)
-
-
-def _weigh(
-    call: PfaCall, source: Tensor, target: Tensor | None, weights: Tensor, *, score: bool, partial: Tensor | None = None
-) -> None:
-    (batch, count, tokens, width), (keys, key_stride) = call.frames.shape, _keys(call)
-    pfa_weigh_kernel[(batch * count * _chunks(call),)](
-        source,
-        target,
-        keys if score else None,
-        call.text,
-        call.mask,
-        weights,
-        call.frames,
-        partial,
-        count,
-        tokens * width,
-        key_stride,
-        call.temperature,
-        D=width,
-        E=call.text.shape[1],
-        MEAN=call.mean,
-        num_warps=8,
-    )
-
-
-def pfa_forward(call: PfaCall) -> tuple[Tensor, Tensor]:
-    (batch, count), (keys, key_stride) = call.frames.shape[:2], _keys(call)
-    out, weights = torch.empty_like(call.frames), call.new_weights()
-    if count > FRAME_TILE.value:
-        pfa_weights_kernel[(batch,)](
-            keys, call.text, call.mask, weights, count, key_stride, call.temperature, call.text.shape[1], call.mean
-        )
-    _weigh(call, call.frames, out, weights, score=count <= FRAME_TILE.value)
-    return out, weights
-
-
-def pfa_backward(
-    call: PfaCall, weights: Tensor, dout: Tensor, dweights: Tensor, needs: Sequence[bool]
-) -> list[Tensor | None]:
-    (batch, count), (keys, key_stride), key_width = weights.shape, _keys(call), call.text.shape[1]
-    dframes, dtext, dkeys = gradient_buffers((call.frames, call.text, call.keys), needs)
-    key_grad = dframes if call.keys is None else dkeys
-    partial = None if key_grad is None and dtext is None else weights.new_empty((batch, count, _chunks(call)))
-    _weigh(call, dout, dframes, weights, score=False, partial=partial)
-    if partial is not None:
-        pfa_scores_backward_kernel[(batch, ceil_div(key_width, KEY_TILE.value))](
-            keys,
-            call.text,
-            call.mask,
-            weights,
-            partial.sum(2).add_(dweights),
-            key_grad,
-            dtext,
-            count,
-            key_stride,
-            call.temperature,
-            E=key_width,
-            ACCUMULATE=call.keys is None,
-            num_warps=8,
-        )
-    return [dframes, dtext, dkeys]

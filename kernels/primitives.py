@@ -67,20 +67,3 @@ def normalize(
     gamma = tl.load(gamma_ptrs, col_ok, 0.0).to(tl.float32)
     beta = tl.load(beta_ptrs, col_ok, 0.0).to(tl.float32)
     return (x - mean[:, None]) * rstd[:, None] * gamma[None, :] + beta[None, :]
-
-
-@triton.jit
-def block_start(
-    x0_ptr: tl.tensor, x1_ptr: tl.tensor, x2_ptr: tl.tensor, block: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    """The first column of a block: in the one array, or in the array that holds that block alone."""
-    if x1_ptr is None:
-        start = x0_ptr + block * D
-    else:
-        start = x0_ptr
-        if block == 1:
-            start = x1_ptr
-        if x2_ptr is not None:
-            if block == 2:
-                start = x2_ptr
-    return start

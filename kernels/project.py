@@ -1,14 +1,39 @@
 """A wide array into rank space, and through the core: (t, h) from x going forward, (g, dt) from dy going back."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .calls import FactCall, FactState, ceil_div
-from .primitives import block_start, cast, dot, dot_precision, gelu, normalize
+from ..numerics import ceil_div
+from .primitives import cast, dot, dot_precision, gelu, normalize
 from .tiles import ALL_REGISTERS, project_tiles
+
+
+class Factored(NamedTuple):
+    """The arrays of one layer's update: z = prologue(x), t_a = z_a down_a and h = scale * keep * (t core).
+
+    A factor is [d, rank] or [blocks, d, rank]. Without a core, t is not kept. h has the dtype of the products.
+    """
+
+    x: Tensor
+    down: Tensor
+    core: Tensor | None
+    up: Tensor
+    keep: Tensor | None
+    scale: float
+    prologue: str  # "none", "gelu" or "layer_norm"
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    eps: float
+    t: Tensor
+    h: Tensor
+    stats: Tensor
+
+    @property
+    def block(self) -> int:
+        return self.down.shape[-2]
 
 
 @triton.jit
@@ -44,9 +69,7 @@ def _scale_and_drop(acc: tl.tensor, keep_ptr: tl.tensor, at: tl.tensor, ok: tl.t
 
 @triton.jit(do_not_specialize=["M"])
 def project_kernel(
-    x0_ptr: tl.tensor,
-    x1_ptr: tl.tensor,
-    x2_ptr: tl.tensor,
+    wide_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     core_ptr: tl.tensor,
     keep_ptr: tl.tensor,
@@ -60,7 +83,6 @@ def project_kernel(
     scale: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
     D: tl.constexpr,
     BLOCKS: tl.constexpr,
     RANK: tl.constexpr,
@@ -80,20 +102,20 @@ def project_kernel(
     rows = tl.arange(0, BLOCK_M)
     row_ok = row0 + rows < M
     if PROLOGUE == "layer_norm":
-        mean, rstd = _row_statistics(x0_ptr + row0 * STRIDE + rows * STRIDE, row_ok, eps, WIDTH, BLOCK_M, BLOCK_K)
+        mean, rstd = _row_statistics(wide_ptr + row0 * WIDTH + rows * WIDTH, row_ok, eps, WIDTH, BLOCK_M, BLOCK_K)
         tl.store(stats_ptr + 2 * (row0 + rows), mean, row_ok)
         tl.store(stats_ptr + 2 * (row0 + rows) + 1, rstd, row_ok)
 
     # first_a = prologue(x)_a factor_a
     for block in range(BLOCKS):
-        x_ptr = block_start(x0_ptr, x1_ptr, x2_ptr, block, D) + row0 * STRIDE
+        x_ptr = wide_ptr + block * D + row0 * WIDTH
         for r0 in range(0, RANK, BLOCK_R):
             ranks = r0 + tl.arange(0, BLOCK_R)
             acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
             for k0 in range(0, D, BLOCK_K):
                 cols = k0 + tl.arange(0, BLOCK_K)
                 col_ok = (cols < D) & (block * D + cols < WIDTH)
-                x_at, x_ok = rows[:, None] * STRIDE + cols[None, :], row_ok[:, None] & col_ok[None, :]
+                x_at, x_ok = rows[:, None] * WIDTH + cols[None, :], row_ok[:, None] & col_ok[None, :]
                 z = tl.load(x_ptr + x_at, x_ok, 0.0)
                 if PROLOGUE != "none":
                     if PROLOGUE == "gelu":
@@ -101,7 +123,7 @@ def project_kernel(
                     else:
                         at = block * D + cols
                         z = cast(normalize(z.to(tl.float32), mean, rstd, gamma_ptr + at, beta_ptr + at, col_ok), DTYPE)
-                    tl.store(z_ptr + row0 * STRIDE + block * D + x_at, z, x_ok & (r0 == 0))
+                    tl.store(z_ptr + row0 * WIDTH + block * D + x_at, z, x_ok & (r0 == 0))
                 factor_at = block * FACTOR_STRIDE + cols[:, None] * RANK + ranks[None, :]
                 factor = tl.load(factor_ptr + factor_at, col_ok[:, None] & (ranks < RANK)[None, :], 0.0)
                 acc = dot(z, cast(factor, DTYPE), acc, PRECISION)
@@ -134,47 +156,33 @@ def project_kernel(
             tl.store(second_ptr + second_at, cast(mixed, DTYPE), second_ok)
 
 
-def three(parts: Sequence[Tensor]) -> list[Tensor | None]:
-    return [*parts, None, None][:3]
-
-
-def _launch(
-    call: FactCall,
-    parts: Sequence[Tensor],
-    first: Tensor,
-    second: Tensor,
-    *,
-    backward: bool,
-    z: Tensor | None = None,
-    stats: Tensor | None = None,
-) -> None:
-    factor, (rows, stride) = call.up if backward else call.down, parts[0].shape
-    prologue, rank = "none" if backward else call.prologue, factor.shape[-1]
-    norm = (call.norm_weight, call.norm_bias, stats) if prologue == "layer_norm" else (None, None, None)
-    tiles = project_tiles(call.dtype, prologue, rank, stride, call.block)
+def _launch(layer: Factored, wide: Tensor, first: Tensor, second: Tensor, z: Tensor | None, backward: bool) -> None:
+    factor, (rows, width), dtype = layer.up if backward else layer.down, wide.shape, layer.h.dtype
+    prologue, rank = "none" if backward else layer.prologue, factor.shape[-1]
+    norm = (layer.norm_weight, layer.norm_bias, layer.stats) if prologue == "layer_norm" else (None, None, None)
+    tiles = project_tiles(dtype, prologue, rank, width, layer.block)
     project_kernel[(ceil_div(rows, tiles.m),)](
-        *three(parts),
+        wide,
         factor,
-        call.core,
-        call.keep,
+        layer.core,
+        layer.keep,
         *norm,
         z,
         first,
-        None if call.core is None else second,
+        None if layer.core is None else second,
         rows,
-        call.scale,
-        call.eps,
-        WIDTH=stride * len(parts),
-        STRIDE=stride,
-        D=call.block,
-        BLOCKS=call.out_blocks if backward else call.in_blocks,
+        layer.scale,
+        layer.eps,
+        WIDTH=width,
+        D=layer.block,
+        BLOCKS=ceil_div(width, layer.block),
         RANK=rank,
-        FACTOR_STRIDE=call.block * rank * (factor.dim() == 3),
+        FACTOR_STRIDE=layer.block * rank * (factor.dim() == 3),
         SECOND_WIDTH=second.shape[1],
-        CORE_COLUMNS=call.up.shape[-1],
+        CORE_COLUMNS=layer.up.shape[-1],
         PROLOGUE=prologue,
         BACKWARD=backward,
-        PRECISION=dot_precision(call.dtype),
+        PRECISION=dot_precision(dtype),
         BLOCK_M=tiles.m,
         BLOCK_K=tiles.k,
         BLOCK_R=tiles.n,
@@ -184,17 +192,16 @@ def _launch(
     )
 
 
-def project_input(call: FactCall) -> tuple[Tensor, FactState]:
-    """Returns the prologue's output z, and the rank-space activations."""
-    state = call.new_state()
-    z = None if call.prologue == "none" else call.new_rows(call.x.shape[1])
-    _launch(call, [call.x], state.h if call.core is None else state.t, state.h, backward=False, z=z, stats=state.stats)
-    return call.x if z is None else z, state
+def project_input(layer: Factored) -> Tensor:
+    """Fills t, h and the norm's statistics, and returns z."""
+    z = None if layer.prologue == "none" else layer.h.new_empty(layer.x.shape)
+    _launch(layer, layer.x, layer.h if layer.core is None else layer.t, layer.h, z, backward=False)
+    return layer.x if z is None else z
 
 
-def project_gradient(call: FactCall, dys: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def project_gradient(layer: Factored, dy: Tensor) -> tuple[Tensor, Tensor]:
     """Returns g = scale * dropout(dy V) and dt = g core^T."""
-    g = call.new_rows(call.out_blocks * call.up.shape[-1])
-    dt = g if call.core is None else call.new_rows(call.in_blocks * call.down.shape[-1])
-    _launch(call, dys, g, dt, backward=True)
+    g = dy.new_empty(layer.h.shape)
+    dt = g if layer.core is None else dy.new_empty(layer.t.shape)
+    _launch(layer, dy, g, dt, None, backward=True)
     return g, dt

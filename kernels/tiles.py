@@ -61,9 +61,13 @@ def project_tiles(dtype: torch.dtype, prologue: str, rank: int, *widths: int) ->
     return tiles._replace(n=n if prologue == "none" else min(32, n), warps=warps)
 
 
-def factor_grad_rows(tiles: Tiles, prologue: str) -> int:
-    """Rows per step. Recomputing a prologue needs registers of its own."""
-    return tiles.m if prologue == "none" else tiles.m // 2
+def factor_grad_tiles(dtype: torch.dtype, prologue: str, *widths: int) -> Tiles:
+    """Recomputing a prologue needs registers of its own, and leaves the dot's left operand in them.
+
+    Pipelined, the next step would then overwrite that operand while an unfinished wgmma reads it (Triton's issue 9433).
+    """
+    tiles = streaming_tiles(dtype, *widths)
+    return tiles if prologue == "none" else tiles._replace(m=tiles.m // 2, stages=1)
 
 
 def without_spills(tiles: Tiles, activation: str, rank: int) -> Tiles:

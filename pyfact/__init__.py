@@ -8,8 +8,10 @@ from .checkpoints.authors import import_checkpoint
 from .checkpoints.format import AdapterError
 from .checkpoints.lora import export_lora
 from .config import FacTConfig, UniAdapterConfig
+from .models.explain import explain
 from .models.family import Family, PreNorm, register_family
-from .models.lifecycle import apply, disable_adapter, merge, remove_adapter
+from .models.lifecycle import apply, disable_adapter, remove_adapter
+from .models.merging import merge
 from .models.video import VideoBlip, VideoOutput
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "__version__",
     "apply",
     "disable_adapter",
+    "explain",
     "export_lora",
     "import_checkpoint",
     "load_adapter",

@@ -8,7 +8,7 @@ from .backends import BackendUnavailable
 def main() -> None:
     try:
         if sys.argv[1:] == ["info"]:
-            from .backends.report import report
+            from .info import report
 
             print(report())
         else:

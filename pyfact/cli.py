@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from .backends import why_not
-from .backends.report import report
+from .info import report
 from .train.settings import METHODS, make_settings
 
 app = typer.Typer(
@@ -166,7 +166,7 @@ def tune(
     device = torch.device("cuda", torch.cuda.current_device())
     if reason := why_not("triton", device, torch.bfloat16):
         raise ValueError(f"the Triton back end is not available: {reason}")
-    from .backends.tune import tune as run
+    from .backends.triton.tune import tune as run
     from .kernels.tuning import user_folder
 
     for line in run(device, user_folder(), width or [384, 768, 1024], rows or [1576, 6304, 12608, 25216], rank or [16]):

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .ops import checks
-from .ops.adapter import ACTIVATIONS
+from . import checks
+from .formats import FORMATS
 
-FORMATS = ("tt", "tucker", "matrix_batch")
 ROLES = ("q", "k", "v", "o", "gate", "up", "down", "cross_q", "cross_k", "cross_v", "cross_o")
-_RANKS_OF = {"tt": 2, "tucker": 3, "matrix_batch": 1}
 
 
 def _check_size(name: str, value: object, limit: int) -> None:
@@ -57,12 +55,12 @@ class FacTConfig:
     fuse_blocks: bool = True
 
     def __post_init__(self) -> None:
-        checks.check_choice("format", self.format, FORMATS)
+        checks.check_choice("format", self.format, list(FORMATS))
         if isinstance(self.rank, list | tuple):
             object.__setattr__(self, "rank", tuple(self.rank))
-            if len(self.rank) != _RANKS_OF[self.format]:
+            if len(self.rank) != FORMATS[self.format].rank_count:
                 raise ValueError(
-                    f"rank must be one number or {_RANKS_OF[self.format]} for {self.format}, got {self.rank}"
+                    f"rank must be one number or {FORMATS[self.format].rank_count} for {self.format}, got {self.rank}"
                 )
         for rank in self.ranks:
             _check_size("rank", rank, checks.MAX_RANK)
@@ -78,7 +76,7 @@ class FacTConfig:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return self.rank if isinstance(self.rank, tuple) else (self.rank,) * _RANKS_OF[self.format]  # type: ignore[return-value]
+        return self.rank if isinstance(self.rank, tuple) else (self.rank,) * FORMATS[self.format].rank_count  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ class UniAdapterConfig:
         if self.kv_rank != 0:
             _check_size("kv_rank", self.kv_rank, checks.MAX_BOTTLENECK)
         checks.check_number("scale", self.scale)
-        checks.check_choice("activation", self.activation, ACTIVATIONS)
+        checks.check_choice("activation", self.activation, checks.ADAPTER_ACTIVATIONS)
         _check_flags(self, "share", "query_residual", "bias", "input_norm", "cross_norm")
         object.__setattr__(self, "head", _names("head", self.head))
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernels.calls import sum_dtype
+from .numerics import sum_dtype
 
 __all__ = ["matrix_batch_linear", "pfa", "tt_linear", "tt_weight", "tucker_linear", "tucker_weight", "uniadapter"]
 

@@ -1,134 +1,340 @@
-"""The C++ back end, in fp32: torch runs the large GEMMs, the extension all else. `variant` is the SIMD level."""
+"""The C++ back end. A variant pins the SIMD level and our own GEMM, or, as "library", torch's GEMM."""
 
-import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.calls import AdapterCall, FactCall, FactState, PfaCall, gradient_buffers
-from .eager import adapter_parameter_grads
+from ..numerics import sum_dtype
+from . import extension as c
+from . import processor
+from .calls import (
+    ACTIVATIONS,
+    AdapterCall,
+    AdapterGrads,
+    AdapterState,
+    AttentionCall,
+    Band,
+    DenseWeightCall,
+    LinearCall,
+    LinearGrads,
+    LinearState,
+    NormCall,
+    PfaCall,
+    PfaGrads,
+    Prologue,
+    Scaling,
+    Update,
+    as_rows,
+    buffer_if,
+    narrow_widths,
+    rows_in,
+    side_by_side,
+    split_sources,
+)
+from .extension import kernels, matrix, maybe
+from .reference import cast, summed
 
-extension: Any = importlib.import_module("pyfact._C")
-
-LEVELS: list[str] = extension.supported_levels()
-# A level joins this list once the whole suite has passed with it as the default.
-PROVEN_LEVELS = ("portable", "avx2")
-DEFAULT_LEVEL = [level for level in LEVELS if level in PROVEN_LEVELS][-1]
+LEVELS: list[str] = kernels.supported_levels()  # the widest comes last
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _array(tensor: Tensor | None) -> tuple[int, int] | None:
-    if tensor is None:
+def own_gemm_is_faster(dtype: torch.dtype) -> bool:
+    """By the measurements in docs/kernels.md. A CPU on which ours was never timed gets the library's."""
+    if not processor.is_native(dtype):
+        return True
+    return kernels.made_by_amd() and "avx512" in LEVELS
+
+
+class Product(NamedTuple):
+    """a b, added to the output's columns from `column` on."""
+
+    a: Tensor
+    b: Tensor
+    column: int = 0
+
+
+def _operand(tensor: Tensor) -> Tensor:
+    return tensor if 1 in tensor.stride() else tensor.contiguous()
+
+
+def _library_product(out: Tensor, products: Sequence[Product], dtype: torch.dtype) -> Tensor:
+    total = as_rows(out if out.dtype == dtype else torch.empty_like(out, dtype=dtype))
+    for index, (a, b, column) in enumerate(products):
+        adds = index > 0 and column == products[index - 1].column
+        total.narrow(1, column, b.shape[1]).addmm_(a.to(dtype), b.to(dtype), beta=int(adds))
+    return total
+
+
+def _prologue(x: Tensor, prologue: Prologue[Tensor], stats: Tensor | None = None) -> c.Prologue:
+    weight, bias, eps = prologue.norm or (None, None, 0.0)
+    activation = ACTIVATIONS.index(prologue.activation)
+    return c.Prologue(matrix(x), maybe(weight), maybe(bias), eps, maybe(stats), activation, prologue.gated)
+
+
+def _scaling(scaling: Scaling[Tensor] | None) -> c.Scaling | None:
+    if scaling is None:
         return None
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.bool)):
-        raise ValueError(f"the C++ kernels take contiguous fp32 CPU tensors, not {tensor.dtype} on {tensor.device}")
-    return tensor.data_ptr(), tensor.nbytes
+    per_sample = None if scaling.sample_gain is None else scaling.sample_gain.view(-1, 1)
+    return c.Scaling(scaling.factor, maybe(scaling.gain), maybe(scaling.keep), maybe(per_sample))
 
 
-def _on(variant: str) -> tuple[str, int]:
-    # A new Python thread would ignore torch.set_num_threads if OpenMP were left to choose.
-    return variant or DEFAULT_LEVEL, torch.get_num_threads()
+def _in_fp32(call: LinearCall[Tensor]) -> Update[Tensor] | None:
+    if call.adaptation is None:
+        return None
+    down, core, up = call.adaptation.update
+    return Update(down.float(), cast(core, torch.float32), up.float())
 
 
-def _fact(call: FactCall, state: FactState) -> Any:
-    rows, width = call.x.shape
-    return extension.Fact(
-        rows,
-        call.block,
-        (_array(call.down), width, call.down.shape[-1], call.down.dim() == 3),
-        (_array(call.up), call.out_width, call.up.shape[-1], call.up.dim() == 3),
-        len(call.weights),
-        _array(call.core),
-        _array(call.keep),
-        call.scale,
-        _array(call.x),
-        call.prologue,
-        *map(_array, (call.norm_weight, call.norm_bias, state.stats, state.t, state.h)),
+def _update(call: LinearCall[Tensor], factors: Update[Tensor] | None, state: LinearState) -> c.Update | None:
+    if call.adaptation is None or factors is None:
+        return None
+    (_, bands, scale, keep), block = call.adaptation, factors.down.shape[-2]
+    down = c.Side(matrix(factors.down), block, [Band(0, call.weights[0].shape[1])])
+    up = c.Side(matrix(factors.up), block, bands)
+    return c.Update(down, up, maybe(factors.core), maybe(keep), scale, matrix(state.t), matrix(state.h))
+
+
+def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
+    if len(call.biases) == 1 or all(bias is None for bias in call.biases):
+        return call.biases[0]
+    return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.weights, call.biases, strict=True)])
+
+
+def _attention(call: AttentionCall[Tensor], mask: Tensor | None) -> c.Attention:
+    q, k, v = split_sources([as_rows(source) for source in call.sources])
+    batch, tokens = call.sources[0].shape[:2]
+    queries, described = call.queries or tokens, None
+    if mask is not None:
+        mask = mask.expand(batch, call.heads, queries, len(k) // batch)
+        described = c.Mask(matrix(mask[0, 0]), mask.stride(0), mask.stride(1))
+    return c.Attention(
+        *(matrix(q), matrix(k), matrix(v)),
+        batch=batch,
+        heads=call.heads,
+        queries=queries,
+        scale=call.scale,
+        causal=call.causal,
+        mask=described,
+        keep=maybe(call.keep),
+        keep_scale=call.keep_scale,
     )
 
 
-def fact_forward(
-    call: FactCall, biases: Sequence[Tensor | None], residual: Tensor | None, variant: str
-) -> tuple[list[Tensor], FactState]:
-    state, ys = call.new_state(), call.new_outputs()
-    z = call.x if call.prologue == "none" else torch.empty_like(call.x)
-    arrays = [_array(y) for y in ys], [_array(bias) for bias in biases]
-    extension.fact_forward(*_on(variant), _fact(call, state), call.eps, _array(z), *arrays, _array(residual))
-    for y, weight in zip(ys, call.weights, strict=True):
-        y.addmm_(z, weight.T)
-    return ys, state
+def _readable_mask(mask: Tensor | None) -> Tensor | None:
+    if mask is None or (mask.dtype in c.TYPES and mask.stride(-1) == 1):
+        return mask
+    return (mask if mask.dtype in c.TYPES else mask.float()).contiguous()
 
 
-def fact_backward(
-    call: FactCall, state: FactState, dys: Sequence[Tensor], needs: Sequence[bool], variant: str
-) -> list[Tensor | None]:
-    dx = None
-    if needs[0]:
-        dx = dys[0] @ call.weights[0]
-        for dy, weight in zip(dys[1:], call.weights[1:], strict=True):
-            dx.addmm_(dy, weight)
-    grads = [dx, *gradient_buffers((call.down, call.core, call.up), needs[1:])]
-    extension.fact_backward(*_on(variant), _fact(call, state), [_array(dy) for dy in dys], *map(_array, grads))
-    return grads
+def _cls_rows(frames: Tensor) -> Tensor:
+    return frames.flatten(0, 1)[:, 0]
 
 
-def dense_weight(weight: Tensor, u: Tensor, core: Tensor, v: Tensor, scale: float, variant: str) -> Tensor:
-    out = torch.empty_like(weight)
-    arrays = map(_array, (weight, u, core, v, out))
-    extension.dense_weight(*_on(variant), *weight.shape, len(u), *core.shape[2:], scale, *arrays)
-    return out
+def _pfa(call: PfaCall[Tensor], weights: Tensor) -> c.Pfa:
+    keys = _cls_rows(call.frames) if call.keys is None else call.keys
+    mask = None if call.mask is None else call.mask.view(1, call.mask.numel())
+    operands = matrix(call.frames), matrix(keys), matrix(call.text), maybe(mask)
+    return c.Pfa(call.frames.shape[2], *operands, 1 / call.temperature, call.mean, matrix(weights))
 
 
-def adapter_forward(
-    call: AdapterCall, residual: Tensor | None, save: bool, variant: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    gelu = call.activation == "gelu"
-    pre = call.x @ call.down.T
-    hidden = torch.empty_like(pre) if gelu and save else pre
-    extension.activate(*_on(variant), *pre.shape, _array(pre), _array(call.down_bias), gelu, _array(hidden))
-    y, residual = torch.empty_like(call.x), call.x if call.add_input else residual
-    seeded = residual is not None or call.up_bias is not None
-    if seeded:
-        extension.seed_output(*_on(variant), *y.shape, _array(residual), _array(call.up_bias), call.scale, _array(y))
-    y.addmm_(hidden, call.up.T, beta=int(seeded), alpha=call.scale)
-    return y, hidden if save else call.new_hidden(False), pre if gelu and save else call.new_hidden(False)
+class Cpp:
+    def __init__(self, variant: str) -> None:
+        self.level = variant if variant in LEVELS else LEVELS[-1]
+        self.own_gemm = {dtype: variant in LEVELS or (not variant and own_gemm_is_faster(dtype)) for dtype in DTYPES}
+
+    @property
+    def machine(self) -> c.Machine:
+        # A new Python thread would ignore torch.set_num_threads if OpenMP were left to choose.
+        return c.Machine(self.level, torch.get_num_threads())
+
+    def gemm(
+        self,
+        out: Tensor,
+        products: Sequence[Product],
+        dtype: torch.dtype,
+        *,
+        low_rank: tuple[c.Matrix, c.Side] | None = None,
+        bias: Tensor | None = None,
+        scaling: c.Scaling | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """out = residual + scaling * (products + low rank + bias)"""
+        start = None
+        if not self.own_gemm[dtype]:
+            start, products = _library_product(out, products, dtype), []
+            if out.dtype == dtype and all(extra is None for extra in (low_rank, bias, scaling, residual)):
+                return out
+        operands = [(_operand(a), _operand(b), column) for a, b, column in products]
+        terms = [(matrix(a), matrix(b), column) for a, b, column in operands]
+        epilogue = c.Epilogue(maybe(start), maybe(bias), scaling, maybe(residual))
+        kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16)
+        return out
+
+    def linear(self, call: LinearCall[Tensor]) -> tuple[Tensor, LinearState]:
+        x, state, factors = call.x, LinearState.allocate(call), _in_fp32(call)
+        update, bands = _update(call, factors, state), side_by_side(call.weights)
+        reads_x = call.prologue.is_identity and x.dtype == call.dtype
+        z = as_rows(x) if reads_x else x.new_empty((rows_in(x), call.weights[0].shape[1]), dtype=call.dtype)
+        if update or not reads_x:
+            kernels.input_forward(
+                self.machine, _prologue(x, call.prologue, state.stats), update, None if reads_x else matrix(z)
+            )
+        y = self.gemm(
+            x.new_empty((*x.shape[:-1], sum(bands[-1])), dtype=call.out_dtype),
+            [Product(z, weight.T, band.start) for weight, band in zip(call.weights, bands, strict=True)],
+            call.dtype,
+            low_rank=(update.h, update.up) if update else None,
+            bias=_joined_bias(call),
+            scaling=_scaling(call.scaling),
+            residual=call.residual,
+        )
+        return y, state
+
+    def linear_backward(
+        self, call: LinearCall[Tensor], state: LinearState, dy: Tensor, addend: Tensor | None, wanted: LinearGrads[bool]
+    ) -> LinearGrads[Tensor | None]:
+        factors, prologue = _in_fp32(call), call.prologue
+        update, rows = _update(call, factors, state), as_rows(dy)
+        ddown, dcore, dup = map(buffer_if, wanted[1:], factors or (None, None, None))
+        dt = dy.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
+        scaled = None if call.scaling is None and dy.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
+        if update or scaled is not None:
+            kernels.output_backward(
+                *(self.machine, _scaling(call.scaling), update),
+                dy=matrix(rows),
+                scaled=maybe(scaled),
+                dt=matrix(dt),
+                dcore=maybe(dcore),
+                dup=maybe(dup),
+            )
+        rows, dz, dx = rows if scaled is None else scaled, None, None
+        if wanted.x:
+            joins = prologue.is_identity and addend is not None  # then the GEMM's epilogue adds it
+            shape = (*dy.shape[:-1], call.weights[0].shape[1])
+            dz = dx = self.gemm(
+                dy.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
+                [Product(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.weights, strict=True)],
+                call.dtype,
+                low_rank=(matrix(dt), update.down) if update else None,
+                residual=addend if joins else None,
+            )
+            if prologue.gated or (not prologue.is_identity and call.x.dtype != dz.dtype):
+                dx = torch.empty_like(call.x)
+        through = None if prologue.is_identity else dx
+        if through is not None or ddown is not None:
+            kernels.input_backward(
+                *(self.machine, _prologue(call.x, prologue, state.stats), update),
+                dz=maybe(dz),
+                dt=matrix(dt),
+                addend=maybe(addend),
+                dx=maybe(through),
+                ddown=maybe(ddown),
+            )
+        return LinearGrads(dx, ddown, dcore, dup)
+
+    def _through(self, prologue: c.Prologue, dz: Tensor, addend: Tensor | None, dx: Tensor) -> Tensor:
+        kernels.input_backward(
+            self.machine, prologue, None, dz=matrix(dz), dt=None, addend=maybe(addend), dx=matrix(dx), ddown=None
+        )
+        return dx
+
+    def norm(self, call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
+        y = torch.empty_like(call.x, dtype=call.out_dtype)
+        stats = y.new_empty((rows_in(y), 2), dtype=torch.float32)
+        kernels.input_forward(self.machine, _prologue(call.x, Prologue(call.norm), stats), None, matrix(y))
+        return y, stats
+
+    def norm_backward(self, call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor:
+        return self._through(_prologue(call.x, Prologue(call.norm), stats), dy, addend, torch.empty_like(call.x))
+
+    def adapter(self, call: AdapterCall[Tensor], save: bool) -> tuple[Tensor, AdapterState]:
+        x, keeps_pre = as_rows(call.x), save and call.activation == "gelu"
+        pre = x.new_empty((len(x), len(call.down)), dtype=call.dtype)
+        self.gemm(pre, [Product(x, call.down.T)], call.dtype, bias=call.down_bias)
+        hidden = torch.empty_like(pre) if keeps_pre else pre
+        kernels.input_forward(self.machine, _prologue(pre, Prologue(None, call.activation)), None, matrix(hidden))
+        y = self.gemm(
+            torch.empty_like(call.x, dtype=call.out_dtype),
+            [Product(hidden, summed(call.ups).T)],
+            call.dtype,
+            bias=call.up_bias,
+            scaling=c.Scaling(call.scale),
+            residual=call.residual,
+        )
+        return y, AdapterState(hidden, pre if keeps_pre else pre.new_empty((len(x), 0)))
+
+    def adapter_backward(
+        self,
+        call: AdapterCall[Tensor],
+        state: AdapterState,
+        dy: Tensor,
+        addend: Tensor | None,
+        wanted: AdapterGrads[bool],
+    ) -> AdapterGrads[Tensor | None]:
+        dy, dtype, scaling = as_rows(dy), call.dtype, c.Scaling(call.scale)
+        dpre = self.gemm(torch.empty_like(state.hidden), [Product(dy, summed(call.ups))], dtype, scaling=scaling)
+        pre = state.pre if call.activation == "gelu" else state.hidden
+        self._through(_prologue(pre, Prologue(None, call.activation)), dpre, None, dpre)
+        dx, ddown, dup = map(buffer_if, wanted[:3], (call.x, call.down, call.ups[0]))
+        if dx is not None:
+            self.gemm(dx, [Product(dpre, call.down)], dtype, residual=addend)
+        if ddown is not None:
+            self.gemm(ddown, [Product(dpre.T, as_rows(call.x))], dtype)
+        if dup is not None:
+            self.gemm(dup, [Product(dy.T, state.hidden)], dtype, scaling=scaling)
+        ddown_bias = dpre.sum(0, dtype=torch.float32) if wanted.down_bias else None
+        dup_bias = dy.sum(0, dtype=torch.float32).mul_(call.scale) if wanted.up_bias else None
+        return AdapterGrads(dx, ddown, dup, ddown_bias, dup_bias)
+
+    def attention(self, call: AttentionCall[Tensor]) -> Tensor:
+        q, mask = split_sources(call.sources)[0], _readable_mask(call.mask)
+        out = q.new_empty((len(q), call.queries or q.shape[1], q.shape[2]))
+        kernels.attention_forward(self.machine, _attention(call, mask), matrix(out))
+        return out
+
+    def attention_backward(self, call: AttentionCall[Tensor], dout: Tensor) -> Sequence[Tensor]:
+        grads, mask = [torch.empty_like(source) for source in call.sources], _readable_mask(call.mask)
+        targets = map(matrix, split_sources([as_rows(grad) for grad in grads]))
+        kernels.attention_backward(self.machine, _attention(call, mask), matrix(dout), *targets)
+        return grads
+
+    def pfa(self, call: PfaCall[Tensor]) -> tuple[Tensor, Tensor]:
+        out = torch.empty_like(call.frames)
+        weights = out.new_empty(out.shape[:2], dtype=sum_dtype(out.dtype))
+        kernels.pfa_forward(self.machine, _pfa(call, weights), matrix(out))
+        return out, weights
+
+    def pfa_backward(
+        self, call: PfaCall[Tensor], weights: Tensor, dout: Tensor, dweights: Tensor, wanted: PfaGrads[bool]
+    ) -> PfaGrads[Tensor | None]:
+        dframes = buffer_if(wanted.frames, call.frames)
+        dtext = torch.empty_like(call.text, dtype=torch.float32) if wanted.text else None
+        dkeys = torch.zeros_like(call.keys) if wanted.keys and call.keys is not None else None
+        scored = _cls_rows(dframes) if call.keys is None and dframes is not None else dkeys
+        kernels.pfa_backward(self.machine, _pfa(call, weights), *map(maybe, (dout, dweights, dframes, scored, dtext)))
+        return PfaGrads(dframes, dtext, dkeys)
+
+    def dense_weight(self, call: DenseWeightCall[Tensor]) -> Tensor:
+        weight, (rows, columns) = call.weight.contiguous(), call.weight.shape
+        # The rows of v core[b, a]^T, for all b, are the narrow array of a low-rank product with u.
+        narrow = (call.v @ call.core.mT).transpose(1, 2).flatten(2).flatten(0, 1)[:rows].contiguous()
+        side = c.Side(matrix(call.u), len(call.u), [Band(0, columns)])
+        out, epilogue = torch.empty_like(weight), c.Epilogue(scaling=c.Scaling(call.scale), residual=matrix(weight))
+        kernels.gemm(self.machine, matrix(out), [], (matrix(narrow), side), epilogue, False)
+        return out
 
 
-def adapter_backward(
-    call: AdapterCall, hidden: Tensor, pre: Tensor, dy: Tensor, needs: Sequence[bool], variant: str
-) -> list[Tensor | None]:
-    gelu = call.activation == "gelu"
-    dx, ddown_bias, dup_bias = gradient_buffers((call.x, call.down_bias, call.up_bias), (needs[0], *needs[3:]))
-    dpre = dy @ call.up
-    extension.activate_backward(
-        *_on(variant), *dpre.shape, _array(dpre), _array(pre if gelu else hidden), gelu, call.scale, _array(ddown_bias)
-    )
-    ddown, dup, _, _ = adapter_parameter_grads(call, hidden, dy, dpre, (*needs[1:3], False, False))
-    seed = dx if call.add_input else None
-    if seed is not None or dup_bias is not None:
-        extension.seed_gradient(*_on(variant), *dy.shape, _array(dy), call.scale, _array(seed), _array(dup_bias))
-    if dx is not None:
-        dx.addmm_(dpre, call.down, beta=int(call.add_input))
-    return [dx, ddown, dup, ddown_bias, dup_bias]
+def why_not(variant: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"it takes CPU tensors, and these are on {device}"
+    if dtype not in DTYPES:
+        return f"it computes in float32, float16 or bfloat16, and this call is in {dtype}"
+    if variant not in ("", "library", *LEVELS):
+        return f"this CPU has no {variant} (it has {', '.join(LEVELS)})"
+    return None
 
 
-def _pfa(call: PfaCall, weights: Tensor) -> Any:
-    arrays = map(_array, (call.frames, call.keys, call.text, call.mask))
-    return extension.Pfa(
-        *call.frames.shape, call.text.shape[1], *arrays, 1 / call.temperature, call.mean, _array(weights)
-    )
-
-
-def pfa_forward(call: PfaCall, variant: str) -> tuple[Tensor, Tensor]:
-    out, weights = torch.empty_like(call.frames), call.new_weights()
-    extension.pfa_forward(*_on(variant), _pfa(call, weights), _array(out))
-    return out, weights
-
-
-def pfa_backward(
-    call: PfaCall, weights: Tensor, dout: Tensor, dweights: Tensor, needs: Sequence[bool], variant: str
-) -> list[Tensor | None]:
-    dframes, dtext, dkeys = gradient_buffers((call.frames, call.text, call.keys), needs)
-    extension.pfa_backward(*_on(variant), _pfa(call, weights), *map(_array, (dout, dweights, dframes, dkeys, dtext)))
-    return [dframes, dtext, dkeys]
+def create(variant: str) -> Cpp:
+    return Cpp(variant)

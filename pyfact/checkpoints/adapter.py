@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import heads as head_tools
-from ..models.family import Block, find, find_blocks, weight_of
+from ..models.family import Block, find_blocks
 from ..models.holder import Holder, find_holder, require_holder, unwrap
 from ..models.lifecycle import Model, blocks_to_adapt, current_heads, detach, is_sharded, make_plan
 from . import format as adapter_format
@@ -37,8 +37,8 @@ def base_name(model: nn.Module) -> str | None:
 
 def _base_sample(blocks: Sequence[Block]) -> list[float]:
     """A few frozen weights, to tell apart backbones of the same shape."""
-    layers = [find(block.module, next(iter(block.family.linears))) for block in (blocks[0], blocks[-1])]
-    return [float(f"{value:.4g}") for layer in layers for value in whole(weight_of(layer))[0, :8].tolist()]
+    weights = [whole(block.first_weight) for block in (blocks[0], blocks[-1])]
+    return [float(f"{value:.4g}") for weight in weights for value in weight[0, :8].tolist()]
 
 
 def save_adapter(

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import checks
 from ..config import FacTConfig, UniAdapterConfig
 from ..models.family import find_blocks
 from ..models.heads import find_heads
 from ..models.holder import find_holder, unwrap
 from ..models.lifecycle import Model
-from ..ops import checks
 from .adapter import install
 from .format import AdapterError, Stored
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..kernels.calls import sum_dtype
+from ..formats import as_pair
 from ..models.family import weight_of
-from ..models.lifecycle import current_heads, fact_layers
+from ..models.lifecycle import current_heads
+from ..models.merging import fact_layers
 from ..nn.factors import Binding, Factors
-from ..reference import tucker_core
 from .adapter import base_name
 from .files import filling
 
@@ -21,18 +21,8 @@ Pair = tuple[Tensor, Tensor]  # (B, A), whose product is the update
 
 
 def _band(binding: Binding, slot: Factors, rows: int, columns: int) -> Pair:
-    factors = [factor.to(sum_dtype(factor.dtype)) for factor in binding.factors([slot])]
-    if binding.config.format == "matrix_batch":
-        u, v = factors
-        left = torch.block_diag(*(row.transpose(0, 1).flatten(1) for row in v))
-        right = torch.cat([torch.block_diag(*row.mT) for row in u])
-    else:
-        u, core, v = factors[:3]
-        core = tucker_core(core, factors[3]) if binding.config.format == "tucker" else core
-        left, right = torch.block_diag(*[v] * core.shape[0]), torch.block_diag(*[u.T] * core.shape[1])
-        middle = core.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
-        left, right = (left, middle @ right) if middle.shape[0] < middle.shape[1] else (left @ middle, right)
-    return binding.config.scale * left[:rows], right[:, :columns]
+    left, right = as_pair(binding.updates([slot]), rows, columns)
+    return binding.config.scale * left, right
 
 
 def _pair(binding: Binding | None, weight: Tensor) -> Pair:

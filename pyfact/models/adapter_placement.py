@@ -1,73 +1,100 @@
 """Where UniAdapter goes: in parallel with the feed-forward sublayer of every block."""
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..config import UniAdapterConfig
 from ..nn.factors import Switch
-from ..nn.uniadapter import MODALITIES, KeyValueAdapter, UniAdapter
-from .family import Block, PreNorm, class_name, find, weight_of
+from ..nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapter
+from .blocks import conventions
+from .blocks.fused import has_its_familys_forward
+from .blocks.run import Branch
+from .blocks.watch import is_as_written
+from .family import Block, PreNorm
+from .fusion import fuse
 from .holder import Holder
 
 
 @dataclass(eq=False)
 class Site:
-    """One block and its adapters, by modality. The methods stand in for the block's own."""
+    """One block and its adapters, by modality. Its methods serve when the block cannot run fused."""
 
-    block: Any
-    layout: Any
+    block: nn.Module
+    layout: PreNorm | str
     adapters: dict[str, UniAdapter]
     query_residual: bool
     switch: Switch
 
-    def _add(self, modality: str, x: Tensor, stream: Tensor) -> Tensor:
-        return self.adapters[modality](x, modality, stream) if self.switch.on else stream
+    def branches(self, crosses: bool) -> list[Branch]:
+        """A(the MLP's input); with cross-attention, Ac(c) + At(a)."""
+        if not crosses:
+            modality = next(iter(self.adapters))
+            return [Branch(self.adapters[modality], modality)]
+        query = [Branch(self.adapters["text"], "text", True)] if self.query_residual else []
+        return [Branch(self.adapters["cross"], "cross"), *query]
+
+    def _add_branches(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None = None) -> Tensor:
+        for adapter, modality, reads_query in self.branches(query is not None):
+            stream = adapter(query if reads_query else mlp_input, modality, stream)
+        return stream
+
+    def unfused(self, *args: object, **kwargs: object) -> object:
+        block = self.block
+        if self.layout == "bert":  # it reaches `post_norm_chunk`
+            return type(block).forward(block, *args, **kwargs)
+        if not torch.compiler.is_compiling() and not is_as_written(type(block)):
+            warnings.warn(
+                f"UniAdapter replaces {type(block).__name__}.forward, so its patch has no effect", stacklevel=2
+            )
+        forward: Callable[..., Tensor] = self._blip_text if self.layout == "blip" else self._pre_norm
+        if conventions.checkpoints_in_forward(block):
+            return vars(block)["_gradient_checkpointing_func"](functools.partial(forward, **kwargs), *args)
+        return forward(*args, **kwargs)
 
     def _through(self, paths: Sequence[str], x: Tensor) -> Tensor:
         for path in paths:
             x = self.block.get_submodule(path)(x)
         return x
 
-    def pre_norm(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """h + MLP(LN(h)) + A(h)"""
+    def _pre_norm(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
         layout = self.layout
+        assert isinstance(layout, PreNorm)
         normed, attention = self._through([layout.norm1], hidden_states), self.block.get_submodule(layout.attention)
         if isinstance(attention, nn.MultiheadAttention):
             mixed = attention(normed, normed, normed, need_weights=False)
         else:
             mixed = attention(normed, *args, **kwargs)
         h = hidden_states + self._through(layout.after_attention, mixed[0] if isinstance(mixed, tuple) else mixed)
-        return self._add(
-            next(iter(self.adapters)), h, h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h)
-        )
+        return self._add_branches(h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h), h)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return getattr(type(self.block), "feed_forward_chunk")(self.block, x)  # noqa: B009
 
     def post_norm_chunk(self, attention_output: Tensor) -> Tensor:
-        """FF(a) + At(a)"""
-        stream = type(self.block).feed_forward_chunk(self.block, attention_output)
-        return self._add(next(iter(self.adapters)), attention_output, stream)
+        stream = self._feed_forward(attention_output)
+        return self._add_branches(stream, attention_output) if self.switch.on else stream
 
-    def blip_text(
+    def _blip_text(
         self,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        encoder_attention_mask: Any = None,
-        **kwargs: Any,
+        encoder_attention_mask: object = None,
+        **kwargs: object,
     ) -> Tensor:
-        """FF(a) + At(a) for text alone; FF(c) + At(a) + Ac(c) with cross-attention."""
-        layer = self.block
-        cache = {name: kwargs[name] for name in ("cache", "past_key_values") if name in kwargs}
-        a = layer.attention(hidden_states, attention_mask=attention_mask, **cache)[0]
+        cache = {name: kwargs[name] for name in conventions.CACHES if name in kwargs}
+        a = self.block.get_submodule("attention")(hidden_states, attention_mask=attention_mask, **cache)[0]
         if encoder_hidden_states is None:
-            return self._add("text", a, layer.feed_forward_chunk(a))
-        c = layer.crossattention(
+            return self._add_branches(self._feed_forward(a), a)
+        c = self.block.get_submodule("crossattention")(
             a, attention_mask=encoder_attention_mask, encoder_hidden_states=encoder_hidden_states, **cache
         )[0]
-        stream = self._add("cross", c, layer.feed_forward_chunk(c))
-        return self._add("text", a, stream) if self.query_residual else stream
+        return self._add_branches(self._feed_forward(c), c, a)
 
 
 @dataclass(eq=False)
@@ -81,7 +108,7 @@ class KeyValueSite:
 
 def _modalities(block: Block) -> tuple[str, ...]:
     layout, crosses = block.family.layout, hasattr(block.module, "crossattention")
-    if layout is None or (layout == "bert" and crosses):
+    if not isinstance(layout, PreNorm | str) or (layout == "bert" and crosses):
         raise ValueError(
             f"UniAdapter has no place in {block.path} ({type(block.module).__name__}): it needs a pre-norm block, "
             "a BERT encoder layer or a BLIP layer. FacT adapts this model."
@@ -89,20 +116,11 @@ def _modalities(block: Block) -> tuple[str, ...]:
     return ("text", "cross") if crosses else ("visual",) if block.tower == "vision" else ("text",)
 
 
-def _method(block: Block) -> tuple[str, str]:
-    """The block's method that is replaced, and the `Site` method that replaces it."""
-    if isinstance(block.family.layout, PreNorm):
-        return "forward", "pre_norm"
-    return ("forward", "blip_text") if block.family.layout == "blip" else ("feed_forward_chunk", "post_norm_chunk")
-
-
 def _check_replaceable(block: Block, replacing: Holder | None) -> None:
-    """UniAdapter redoes the block's forward, so a subclass's or a patched one would be lost."""
-    classes = type(block.module).__mro__
-    subclasses = classes[: [class_name(cls) for cls in classes].index(block.family.block_name)]
+    """Except in BERT, UniAdapter redoes the block's forward, so a subclass's or a patched one would be lost."""
     ours = replacing is not None and (block.module, "forward") in replacing.overrides
     patched = "forward" in vars(block.module) and not ours
-    if _method(block)[0] == "forward" and (patched or any("forward" in vars(cls) for cls in subclasses)):
+    if block.family.layout != "bert" and (patched or not has_its_familys_forward(block)):
         raise ValueError(f"{block.path} has a forward of its own, which UniAdapter would replace")
 
 
@@ -125,12 +143,15 @@ def plan_uniadapter(
             served.setdefault(name_of(block, modality), set()).add(modality)
         _check_replaceable(block, replacing)
 
-    sites: list[tuple[Block, Site]] = []
+    sites: dict[nn.Module, Site] = {}
     hooks: list[tuple[nn.Module, KeyValueSite]] = []
     adapters: dict[str, UniAdapter] = {}
-    options = {name: getattr(config, name) for name in ("activation", "bias", "input_norm", "cross_norm")}
+    options = LayerOptions(
+        activation=config.activation, bias=config.bias, input_norm=config.input_norm, cross_norm=config.cross_norm
+    )
     for block in blocks:
-        like = weight_of(find(block.module, next(iter(block.family.linears))))
+        like, layout = block.first_weight, block.family.layout
+        assert isinstance(layout, PreNorm | str)
         names = {modality: name_of(block, modality) for modality in _modalities(block)}
         for name in names.values():
             if name not in adapters:
@@ -146,18 +167,20 @@ def plan_uniadapter(
                 )
                 holder.add(name, adapters[name])
         mine = {modality: adapters[name] for modality, name in names.items()}
-        sites.append((block, Site(block.module, block.family.layout, mine, config.query_residual, holder.switch)))
+        sites[block.module] = Site(block.module, layout, mine, config.query_residual, holder.switch)
+        holder.adapted_blocks[block.module] = None
         for role, path in (("cross_k", "key"), ("cross_v", "value")) if config.kv_rank and "cross" in mine else ():
-            linear = find(block.module, f"crossattention.self.{path}")
-            fresh = KeyValueAdapter(like, linear.in_features, linear.out_features, config.kv_rank)
+            linear = block.module.get_submodule(f"crossattention.self.{path}")
+            fresh = KeyValueAdapter(like, vars(linear)["in_features"], vars(linear)["out_features"], config.kv_rank)
             hooks.append((linear, KeyValueSite(holder.add(f"{block.tower}.{role}", fresh), holder.switch)))
     if config.kv_rank and not hooks:
         raise ValueError("kv_rank asks for key/value adapters, but this model has no cross-attention")
 
     def attach() -> None:
-        for block, site in sites:
-            replaced, replacement = _method(block)
-            holder.override(block.module, replaced, getattr(site, replacement))
+        for module, site in sites.items():
+            if site.layout == "bert":
+                holder.override(module, "feed_forward_chunk", site.post_norm_chunk)
+        fuse(holder, blocks, sites)
         holder.hooks += [linear.register_forward_hook(site.hook) for linear, site in hooks]
 
     return attach

@@ -2,31 +2,28 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ..config import FacTConfig
 from ..nn.fact import FacTAttention, FacTLinear
 from ..nn.factors import Binding, shared_factors, slot_factors
-from .family import USER_FAMILIES, Block, find, weight_of
-from .fused_block import FusedBlock, can_fuse
+from ..nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS
+from .blocks.fused import FusedBlock
+from .family import USER_FAMILIES, Block, module_at, weight_of
+from .fusion import fuse
 from .holder import Holder
 
-_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear)
-_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
 
-
-def _check_adaptable(layer: Any, path: str, parts: int) -> None:
-    if type(layer) not in (*_LINEARS, *_ATTENTIONS) or "forward" in vars(layer):
+def _check_adaptable(layer: nn.Module, path: str, parts: int) -> None:
+    if type(layer) not in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS) or "forward" in vars(layer):
         kind = f"{type(layer).__name__} with its own forward" if "forward" in vars(layer) else type(layer).__name__
         raise ValueError(
             f"{path} is a {kind}; FacT adapts plain nn.Linear layers, not quantised, offloaded or wrapped ones"
         )
-    if isinstance(layer, _ATTENTIONS) and (
-        parts != 3 or weight_of(layer) is None or layer.bias_k is not None or layer.add_zero_attn
+    if isinstance(layer, nn.MultiheadAttention) and (
+        parts != 3 or layer.in_proj_weight is None or layer.bias_k is not None or layer.add_zero_attn
     ):
         raise ValueError(f"{path} is an nn.MultiheadAttention that is not plain self-attention with the roles q, k, v")
     if not weight_of(layer).is_floating_point() or weight_of(layer).shape[0] % parts:
@@ -38,7 +35,7 @@ def _check_all_found(field: str, asked: Sequence[str] | None, found: set[str]) -
         raise ValueError(f"{field} names {', '.join(missing)}, but this model has only {', '.join(sorted(found))}")
 
 
-def _forward_checking_calls(block: nn.Module, paths: list[str], *args: Any, **kwargs: Any) -> Any:
+def _forward_checking_calls(block: nn.Module, paths: list[str], *args: object, **kwargs: object) -> object:
     """A block's first call: a parent that only reads a linear's weight would skip its update in silence."""
     if torch.compiler.is_compiling():
         return type(block).forward(block, *args, **kwargs)
@@ -58,6 +55,17 @@ def _forward_checking_calls(block: nn.Module, paths: list[str], *args: Any, **kw
     return output
 
 
+def _check_first_call(holder: Holder, block: Block, paths: list[str]) -> None:
+    """A block that runs fused has no need of it: that was checked against its own forward."""
+    standing = vars(block.module).get("forward")
+    fused = getattr(standing, "__self__", None)
+    if standing is None or (isinstance(fused, FusedBlock) and isinstance(fused.description, str)):
+        holder.adapted_blocks[block.module] = holder.adapted_blocks[block.module] or str(
+            getattr(fused, "description", "")
+        )
+        holder.override(block.module, "forward", functools.partial(_forward_checking_calls, block.module, paths))
+
+
 def plan_fact(holder: Holder, config: FacTConfig, blocks: Sequence[Block]) -> Callable[[], None]:
     """Gives the holder its factors, and returns the step that changes the model."""
     _check_all_found("towers", config.towers, {block.tower for block in blocks})
@@ -66,7 +74,7 @@ def plan_fact(holder: Holder, config: FacTConfig, blocks: Sequence[Block]) -> Ca
     found: set[str] = set()
     for block in blocks:
         for path in block.family.linears:
-            layer, roles = find(block.module, path), block.family.roles_of(path)
+            layer, roles = module_at(block.module, path), block.family.roles_of(path)
             if layer is None:
                 continue
             found.update(roles)
@@ -74,6 +82,7 @@ def plan_fact(holder: Holder, config: FacTConfig, blocks: Sequence[Block]) -> Ca
             if not chosen:
                 continue
             _check_adaptable(layer, f"{block.path}.{path}", len(roles))
+            holder.adapted_blocks[block.module] = None if config.fuse_blocks else "fuse_blocks is off"
             weight = weight_of(layer)
             shared = holder.add(f"{block.tower}.stage{block.stage}", shared_factors(config, block.width, weight))
             slots = [
@@ -94,19 +103,15 @@ def plan_fact(holder: Holder, config: FacTConfig, blocks: Sequence[Block]) -> Ca
 
     def attach() -> None:
         for layer, binding in bindings.items():
-            holder.rebind(layer, FacTAttention if isinstance(layer, _ATTENTIONS) else FacTLinear, binding)
-        for block in blocks:
-            if "forward" in vars(block.module):
-                continue
-            if config.fuse_blocks and can_fuse(block):
-                holder.override(block.module, "forward", FusedBlock(block, holder.switch).forward)
-            elif block.layer == 0 and block.family in USER_FAMILIES:
+            holder.rebind(layer, FacTAttention if isinstance(layer, nn.MultiheadAttention) else FacTLinear, binding)
+        adapted = [block for block in blocks if block.module in holder.adapted_blocks]
+        if config.fuse_blocks:
+            fuse(holder, adapted)
+        for block in adapted:
+            if block.layer == 0 and block.family in USER_FAMILIES:
                 always_called = [
                     p for p in block.family.linears if not block.family.roles_of(p)[0].startswith("cross_")
                 ]
-                paths = [path for path in always_called if find(block.module, path) in bindings]
-                holder.override(
-                    block.module, "forward", functools.partial(_forward_checking_calls, block.module, paths)
-                )
+                _check_first_call(holder, block, [p for p in always_called if module_at(block.module, p) in bindings])
 
     return attach

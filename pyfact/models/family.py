@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from .. import checks
 from ..config import ROLES
-from ..ops import checks
+
+INLINE_SILU = "silu()"  # as an activation's path: the MLP calls F.silu itself
 
 
 @dataclass(frozen=True)
 class PreNorm:
     """A block that computes h = x + attention(norm1(x)), then h + mlp(norm2(h)). Entries are paths from the block.
 
-    UniAdapter needs the first six. Block fusion also needs the rest.
+    UniAdapter needs the first six. Block fusion also needs `heads`, and a name for each further module.
     """
 
     norm1: str
@@ -26,8 +28,27 @@ class PreNorm:
     after_mlp: tuple[str, ...] = ()
     heads: str | None = None
     attention_scale: str | None = None
-    attention_dropout: str | None = None  # a probability; an nn.Dropout needs no entry
+    attention_dropout: str | None = None  # a probability, such as an nn.Dropout's `p`
     activation: str | None = None
+    head_norms: tuple[str, ...] = ()  # of q and of k
+    inside_attention: tuple[str, ...] = ()  # what the mixed values pass before the output projection
+    attention_tail: tuple[str, ...] = ()  # what the attention module applies after that projection
+    inside_mlp: tuple[str, ...] = ()  # between the activation and the down-projection
+    mlp_tail: tuple[str, ...] = ()
+    convention: str = "plain"  # how the block takes a mask: "transformers", "timm", or not at all ("plain", "explicit")
+
+    def __post_init__(self) -> None:
+        checks.check_choice("convention", self.convention, ("plain", "explicit", "transformers", "timm"))
+
+
+@dataclass(frozen=True)
+class OwnAttention:
+    """A block whose attention stays the model's, such as a windowed one, and calls our linears. Its MLP is fused."""
+
+    mlp: str
+    activation: str
+    inside_mlp: tuple[str, ...] = ()
+    mlp_tail: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,7 @@ class Family:
         heads: attribute names of the task head, on any module above the blocks.
         embeddings: path of the module that feeds the first block, from any module above the blocks.
         layout: for UniAdapter and block fusion: a `PreNorm`, or "bert" for blocks with a `feed_forward_chunk`.
+        readers: for each classifier's dotted class name, how many leading tokens of the last block it reads.
     """
 
     name: str
@@ -53,7 +75,8 @@ class Family:
     towers: Mapping[str, str] = field(default_factory=dict)
     heads: Sequence[str] = ("classifier", "head")
     embeddings: str | None = None
-    layout: PreNorm | str | None = None
+    layout: PreNorm | OwnAttention | str | None = None
+    readers: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         roles = [role for path in self.linears for role in self.roles_of(path)]
@@ -88,6 +111,10 @@ class Block(NamedTuple):
     width: int
     ancestors: list[nn.Module]  # from the model down
 
+    @property
+    def first_weight(self) -> Tensor:
+        return weight_of(self.module.get_submodule(next(iter(self.family.linears))))
+
 
 FAMILIES: list[Family] = []
 USER_FAMILIES: list[Family] = []
@@ -108,15 +135,28 @@ def package_of(module: nn.Module) -> str:
     return type(module).__module__.partition(".")[0]
 
 
-def find(module: nn.Module, path: str) -> Any:
+def find(module: object, path: str) -> object:
     try:
         return attrgetter(path)(module)
     except AttributeError:
         return None
 
 
-def weight_of(layer: nn.Module) -> Any:
-    return layer.in_proj_weight if isinstance(layer, nn.MultiheadAttention) else getattr(layer, "weight", None)
+def module_at(module: nn.Module, path: str) -> nn.Module | None:
+    found = find(module, path)
+    return found if isinstance(found, nn.Module) else None
+
+
+def _weight_or_none(layer: object) -> Tensor | None:
+    weight = layer.in_proj_weight if isinstance(layer, nn.MultiheadAttention) else getattr(layer, "weight", None)
+    return weight if isinstance(weight, Tensor) else None
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    weight = _weight_or_none(layer)
+    if weight is None:
+        raise ValueError(f"a {type(layer).__name__} has no single weight to adapt")
+    return weight
 
 
 def _family_of(module: nn.Module, path: str, by_class: Mapping[str, list[Family]]) -> Family | None:
@@ -146,7 +186,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
         names = [cls.__name__ for ancestor in ancestors for cls in type(ancestor).__mro__]
         towers = [tower for prefix, tower in family.towers.items() if any(name.startswith(prefix) for name in names)]
         tower, first = towers[0] if towers else family.tower, next(iter(family.linears))
-        weight = weight_of(find(module, first))
+        weight = _weight_or_none(find(module, first))
         if weight is None or weight.dim() != 2:
             raise ValueError(f"{path}.{first} is a {type(find(module, first)).__name__}, not an nn.Linear")
         before, width = last.get(tower), weight.shape[1]

@@ -1,14 +1,17 @@
 """The one module that owns an adapter's tensors, and remembers how to undo its changes to the model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ..config import Config
+from ..config import Config, FacTConfig
 from ..nn.factors import Switch
 
 ATTRIBUTE = "pyfact"
+
+Owned = TypeVar("Owned", bound=nn.Module)
 
 
 class Holder(nn.Module):
@@ -18,7 +21,7 @@ class Holder(nn.Module):
         super().__init__()
         self.config, self.families, self.switch = config, families, Switch()
         self.labels: list[str] | None = None
-        self.metadata: dict[str, Any] = {}
+        self.metadata: dict[str, object] = {}
         # Plain containers: the modules in them belong to the model, and must not be registered here.
         self.head_paths: dict[str, str] = {}
         self.original_heads: dict[str, nn.Module] = {}
@@ -26,13 +29,19 @@ class Holder(nn.Module):
         self.was_trainable: list[str] = []
         self.classes: list[tuple[nn.Module, type]] = []
         self.overrides: list[tuple[nn.Module, str]] = []
-        self.hooks: list[Any] = []
+        self.hooks: list[RemovableHandle] = []
+        self.adapted_blocks: dict[nn.Module, str | None] = {}  # with the reason, for one that never runs fused
+
+    @property
+    def op(self) -> str:
+        """The public op whose back end the blocks take."""
+        return f"{self.config.format}_linear" if isinstance(self.config, FacTConfig) else "uniadapter"
 
     def forward(self, x: Tensor) -> Tensor:
         """An `nn.Sequential` model calls all its children."""
         return x
 
-    def add(self, name: str, module: nn.Module) -> Any:
+    def add(self, name: str, module: Owned) -> Owned:
         """Registers a module under a dotted name, unless one is there; returns the one that is."""
         *steps, last = name.split(".")
         parent: nn.Module = self
@@ -49,7 +58,7 @@ class Holder(nn.Module):
         self.classes.append((layer, type(layer)))
         layer.__class__, vars(layer)["binding"] = cls, binding
 
-    def override(self, module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+    def override(self, module: nn.Module, method: str, function: Callable[..., object]) -> None:
         self.overrides.append((module, method))
         vars(module)[method] = function
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .family import FAMILIES, Family, PreNorm
+from .family import FAMILIES, INLINE_SILU, Family, OwnAttention, PreNorm
 
 QKV = ("q", "k", "v")
 Linears = dict[str, str | tuple[str, ...]]
@@ -33,14 +33,26 @@ _VIT_LAYOUT = PreNorm(
     attention_scale="attention.scaling",
     attention_dropout="attention.attention_dropout",
     activation="mlp.activation_fn",
+    convention="transformers",
 )
 VIT = Family(
-    "vit", _hf("vit", "ViTLayer"), _projections("attention") | MLP, embeddings="embeddings", layout=_VIT_LAYOUT
+    "vit",
+    _hf("vit", "ViTLayer"),
+    _projections("attention") | MLP,
+    embeddings="embeddings",
+    layout=_VIT_LAYOUT,
+    readers={_hf("vit", "ViTForImageClassification"): 1},
 )
 DEIT = replace(
-    VIT, name="deit", block=_hf("deit", "DeiTLayer"), heads=("classifier", "cls_classifier", "distillation_classifier")
+    VIT,
+    name="deit",
+    block=_hf("deit", "DeiTLayer"),
+    heads=("classifier", "cls_classifier", "distillation_classifier"),
+    readers={_hf("deit", "DeiTForImageClassification"): 1, _hf("deit", "DeiTForImageClassificationWithTeacher"): 2},
 )
-SWIN = replace(VIT, name="swin", block=_hf("swin", "SwinLayer"), layout=None)
+SWIN = replace(
+    VIT, name="swin", block=_hf("swin", "SwinLayer"), layout=OwnAttention("mlp", "mlp.activation_fn"), readers={}
+)
 
 _DINOV2_LAYOUT = replace(
     _VIT_LAYOUT,
@@ -55,18 +67,28 @@ _DINOV2_LAYOUT_5_17 = replace(
     attention_scale="attention.attention.scaling",
     attention_dropout="attention.attention.dropout_prob",
     activation="mlp.activation",
+    attention_tail=("attention.output.dropout",),
+    convention="plain",
 )
-_SWIGLUS: list[Linears] = [
-    {"mlp.gate_proj": "gate", "mlp.up_proj": "up", "mlp.down_proj": "down"},
-    {"mlp.weights_in": ("gate", "up"), "mlp.weights_out": "down"},
+_DINOV2_MLPS: list[tuple[Linears, str | None]] = [  # with the activation, if it is not the layout's
+    (MLP, None),
+    ({"mlp.gate_proj": "gate", "mlp.up_proj": "up", "mlp.down_proj": "down"}, "mlp.act_fn"),
+    ({"mlp.weights_in": ("gate", "up"), "mlp.weights_out": "down"}, INLINE_SILU),
 ]
 DINOV2 = [
-    replace(VIT, name="dinov2", block=_hf("dinov2", "Dinov2Layer"), linears={**attention, **mlp}, layout=layout)
+    replace(
+        VIT,
+        name="dinov2",
+        block=_hf("dinov2", "Dinov2Layer"),
+        linears={**attention, **mlp},
+        layout=replace(layout, activation=activation or layout.activation),
+        readers={},
+    )
     for attention, layout in (
         (_projections("attention"), _DINOV2_LAYOUT),
         (_bert_attention("attention", "attention"), _DINOV2_LAYOUT_5_17),
     )
-    for mlp in (MLP, *_SWIGLUS)
+    for mlp, activation in _DINOV2_MLPS
 ]
 
 _CLIP_LAYOUT = PreNorm(
@@ -77,6 +99,7 @@ _CLIP_LAYOUT = PreNorm(
     attention_scale="self_attn.scale",
     attention_dropout="self_attn.dropout",
     activation="mlp.activation_fn",
+    convention="transformers",
 )
 CLIP = Family(
     "clip",
@@ -99,8 +122,9 @@ BERT = Family(
     heads=("classifier", "qa_outputs"),
     embeddings="embeddings",
     layout="bert",
+    readers={_hf("bert", "BertForSequenceClassification"): 1},
 )
-ROBERTA = replace(BERT, name="roberta", block=_hf("roberta", "RobertaLayer"))
+ROBERTA = replace(BERT, name="roberta", block=_hf("roberta", "RobertaLayer"), readers={})
 
 BLIP_VISION = Family(
     "blip",
@@ -108,7 +132,7 @@ BLIP_VISION = Family(
     {"self_attn.qkv": QKV, "self_attn.projection": "o", **MLP},
     heads=("itm_head",),
     embeddings="embeddings",
-    layout=replace(_CLIP_LAYOUT, attention_dropout=None),
+    layout=replace(_CLIP_LAYOUT, attention_dropout="self_attn.dropout.p", convention="explicit"),
 )
 BLIP_TEXT = replace(
     BERT,
@@ -118,6 +142,7 @@ BLIP_TEXT = replace(
     heads=("itm_head",),
     embeddings="embeddings.word_embeddings",
     layout="blip",
+    readers={},
 )
 
 TIMM_VIT = Family(
@@ -134,10 +159,22 @@ TIMM_VIT = Family(
         after_mlp=("ls2", "drop_path2"),
         heads="attn.num_heads",
         attention_scale="attn.scale",
+        attention_dropout="attn.attn_drop.p",
         activation="mlp.act",
+        head_norms=("attn.q_norm", "attn.k_norm"),
+        inside_attention=("attn.norm",),
+        attention_tail=("attn.proj_drop",),
+        inside_mlp=("mlp.drop1", "mlp.norm"),
+        mlp_tail=("mlp.drop2",),
+        convention="timm",
     ),
 )
-TIMM_SWIN = replace(TIMM_VIT, name="timm_swin", block="timm.models.swin_transformer.SwinTransformerBlock", layout=None)
+TIMM_SWIN = replace(
+    TIMM_VIT,
+    name="timm_swin",
+    block="timm.models.swin_transformer.SwinTransformerBlock",
+    layout=OwnAttention("mlp", "mlp.act", ("mlp.drop1", "mlp.norm"), ("mlp.drop2",)),
+)
 
 TORCHVISION_VIT = Family(
     "torchvision_vit",
@@ -145,7 +182,17 @@ TORCHVISION_VIT = Family(
     {"self_attention": QKV, "self_attention.out_proj": "o", "mlp.0": "up", "mlp.3": "down"},
     heads=("heads",),
     embeddings="conv_proj",
-    layout=PreNorm("ln_1", "self_attention", "ln_2", after_attention=("dropout",)),
+    layout=PreNorm(
+        "ln_1",
+        "self_attention",
+        "ln_2",
+        after_attention=("dropout",),
+        heads="self_attention.num_heads",
+        attention_dropout="self_attention.dropout",
+        activation="mlp.1",
+        inside_mlp=("mlp.2",),
+        mlp_tail=("mlp.4",),
+    ),
 )
 
 FAMILIES += [VIT, DEIT, SWIN, *DINOV2, CLIP, SIGLIP, BERT, ROBERTA, BLIP_VISION, BLIP_TEXT]

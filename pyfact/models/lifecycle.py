@@ -1,27 +1,24 @@
 """Putting an adapter into a model, switching it off, and taking it out."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..config import Config, FacTConfig, UniAdapterConfig
-from ..kernels.calls import sum_dtype
 from ..nn.factors import Binding, initialize
 from . import heads as head_tools
 from .adapter_placement import Site, plan_uniadapter
+from .blocks.fused import FusedBlock
 from .fact_placement import plan_fact
-from .family import Block, find, find_blocks, weight_of
+from .family import Block, find_blocks
+from .fusion import anchor_gradients
 from .holder import ATTRIBUTE, Holder, find_holder, require_holder, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
-
-MERGE_LOSS_TO_WARN_AT = 0.01
 
 
 @dataclass
@@ -44,24 +41,8 @@ class Plan:
         for head in heads.values():
             head.requires_grad_(True)
         self.place()
-        for block in self.blocks:
-            path = block.family.embeddings if block.layer == 0 else None
-            found = [module for a in block.ancestors if path and isinstance(module := find(a, path), nn.Module)]
-            if found:
-                holder.hooks.append(found[-1].register_forward_hook(_require_gradient))
+        anchor_gradients(holder, self.blocks)
         model.add_module(ATTRIBUTE, holder.train(model.training))
-
-
-def _require_gradient(module: nn.Module, _: Any, output: Any) -> Any:
-    """Reentrant checkpointing skips the backward pass of a block none of whose inputs requires a gradient."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return None
-    # transformers may add a hook like this one, which makes a leaf that BLIP then changes in place. A copy is no leaf.
-    if not module.training and len(module._forward_hooks) == 1:
-        return None
-    if isinstance(output, tuple):
-        return output[0].requires_grad_().clone(), *output[1:]
-    return output.requires_grad_().clone()
 
 
 def current_heads(model: nn.Module, holder: Holder) -> dict[str, nn.Module]:
@@ -82,7 +63,7 @@ def make_plan(model: nn.Module, blocks: list[Block], config: Config, replacing: 
     if replacing is None:
         stand_ins = [value for block in blocks for module in block.module.modules() for value in vars(module).values()]
         if find_holder(model) or any(
-            isinstance(getattr(value, "__self__", value), Binding | Site) for value in stand_ins
+            isinstance(getattr(value, "__self__", value), Binding | Site | FusedBlock) for value in stand_ins
         ):
             raise ValueError("this model already has an adapter; load_adapter swaps it, and merge folds it in")
     holder = Holder(config, sorted({block.family.name for block in blocks}))
@@ -139,43 +120,3 @@ def disable_adapter(model: Model) -> Iterator[Model]:
     finally:
         holder.switch.on = was_on
         head_tools.install_heads(root, holder.head_paths, heads, labels)
-
-
-def fact_layers(model: nn.Module, action: str) -> tuple[nn.Module, Holder, list[tuple[nn.Module, Binding]]]:
-    """The adapted layers of a model whose adapter can be folded into its weights."""
-    root, holder = require_holder(model)
-    if not isinstance(holder.config, FacTConfig):
-        raise ValueError(f"cannot {action} a UniAdapter: it is non-linear, so it cannot be folded into the weights")
-    if is_sharded(root):
-        raise ValueError(f"cannot {action} a sharded model: save the adapter, and load it into an unsharded one")
-    bindings = [(layer, vars(layer)["binding"]) for layer, _ in holder.classes]
-    return root, holder, [(layer, binding) for layer, binding in bindings if binding is not None]
-
-
-def _rounding_loss(weight: Tensor, merged: Tensor, binding: Binding) -> Tensor:
-    """The squared norms of what rounding loses, and of the update."""
-    exact = binding.merged(weight.float())
-    return torch.stack([(merged - exact).square().sum(), (exact - weight).square().sum()]).cpu()
-
-
-@torch.no_grad()
-def merge(model: Model) -> Model:
-    """Folds FacT into the weights and restores the plain layers. The trained head stays."""
-    root, holder, layers = fact_layers(model, "merge")
-    if not all(parameter.isfinite().all() for parameter in holder.parameters()):
-        raise ValueError("cannot merge: the factors hold NaN or infinity, which would destroy the weights")
-    squares = torch.zeros(2)
-    results = [(weight_of(layer), binding.merged(weight_of(layer)), binding) for layer, binding in layers]
-    for weight, merged, binding in results:
-        if weight.dtype != sum_dtype(weight.dtype):
-            squares += _rounding_loss(weight, merged, binding)
-    if squares[0] > MERGE_LOSS_TO_WARN_AT**2 * squares[1]:
-        warnings.warn(
-            f"merging into {results[0][0].dtype} weights loses {(squares[0] / squares[1]).sqrt():.0%} of the update "
-            "to rounding; merge a float32 model, or keep the adapter",
-            stacklevel=3,
-        )
-    for weight, merged, _ in results:
-        weight.copy_(merged)
-    detach(root, holder, keep_head=True)
-    return model

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import checks
 from ..nn.uniadapter import FrameAwareAttention
-from ..ops import checks
 from ..ops.frames import check_mask
 from ..reference import token_weights
 from .cross_attention import Context, accept_contexts, mask_bias, masks_honoured, run_layers

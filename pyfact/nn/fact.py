@@ -1,7 +1,5 @@
 """Layers that add a FacT update to a frozen weight."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -69,7 +67,9 @@ class FacTAttention(nn.MultiheadAttention):
 
     binding: Binding | None  # for in_proj_weight
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(  # type: ignore[override]
+        self, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, None]:
         options = [name for name, given in kwargs.items() if given is not None and given is not False]
         if key is not query or value is not query or args or options or "need_weights" not in kwargs:
             raise NotImplementedError(
@@ -94,8 +94,9 @@ def attend(
     dropout: float = 0.0,
     scale: float | None = None,
     mask: Tensor | None = None,
+    causal: bool = False,
 ) -> Tensor:
     """Multi-head attention on [..., tokens, width] tensors."""
     q, k, v = (t.unflatten(-1, (heads, -1)).transpose(-3, -2) for t in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=scale)
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=scale, is_causal=causal)
     return out.transpose(-3, -2).flatten(-2)

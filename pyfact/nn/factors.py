@@ -1,6 +1,5 @@
 """The modules that own trainable tensors. A shared tensor is registered once; layers refer to its owner."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,11 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops, reference
+from .. import backends
+from ..backends.calls import Band, Update
 from ..config import FacTConfig
-from ..kernels.calls import ceil_div, sum_dtype
-from ..ops.fact import matrix_batch_update
-from ..ops.factored import Update
+from ..formats import FORMATS
+from ..formats.base import Grid
+from ..numerics import sum_dtype
+from ..ops.dense_weight import add_updates
+from ..ops.fact import check_layer
+from ..ops.factored import Strength, factored_linear
 
 
 class Factors(nn.Module):
@@ -49,27 +52,14 @@ def initialize(module: nn.Module) -> None:
             owner.reset_parameters()
 
 
-def _xavier(fan_in: int, fan_out: int) -> float:
-    return math.sqrt(6 / (fan_in + fan_out))
-
-
 def shared_factors(config: FacTConfig, block: int, like: Tensor) -> Factors:
     """What all layers of one width share."""
-    if config.format == "matrix_batch":
-        return Factors(like)
-    r1, r2 = config.ranks[-2:]
-    core = {"core": (config.ranks, _xavier(r1, r2))} if config.format == "tucker" else {}
-    return Factors(like, u=((block, r1), _xavier(block, r1)), v=((block, r2), "zeros"), **core)
+    return Factors(like, **FORMATS[config.format].shared(config.ranks, block))
 
 
 def slot_factors(config: FacTConfig, block: int, out_features: int, like: Tensor) -> Factors:
     """What one role of one layer has to itself; `like` is its weight."""
-    slices, first = (ceil_div(out_features, block), ceil_div(like.shape[1], block)), config.ranks[0]
-    if config.format == "tt":
-        return Factors(like, core=((*slices, *config.ranks), _xavier(*config.ranks)))
-    if config.format == "tucker":
-        return Factors(like, p=((*slices, first), _xavier(first, first)))
-    return Factors(like, u=((*slices, block, first), _xavier(block, first)), v=((*slices, block, first), "zeros"))
+    return Factors(like, **FORMATS[config.format].own(config.ranks, block, Grid.of(out_features, like.shape[1], block)))
 
 
 @dataclass
@@ -92,56 +82,51 @@ class Binding:
     slots: list[Factors | None]
     switch: Switch = field(default_factory=Switch)
 
-    def factors(self, slots: Sequence[Factors | None]) -> tuple[Tensor, ...]:
-        """The factors of these bands, in the order that the format's op takes them."""
+    @property
+    def adapted(self) -> list[Factors]:
+        return [slot for slot in self.slots if slot is not None]
 
-        def stacked(name: str) -> Tensor:
-            if len(slots) == 1 and slots[0] is not None:
-                return slots[0][name]
-            like = [slot[name] for slot in slots if slot is not None][0]
-            return torch.cat([torch.zeros_like(like) if slot is None else slot[name] for slot in slots])
+    def factors(self, slots: Sequence[Factors]) -> dict[str, Tensor]:
+        """The shared factors, and those of these slots joined."""
+        factors = {name: self.shared[name] for name in self.shared.starts}
+        for name in slots[0].starts:
+            factors[name] = slots[0][name] if len(slots) == 1 else torch.cat([slot[name] for slot in slots])
+        return factors
 
-        if self.config.format == "tt":
-            return self.shared["u"], stacked("core"), self.shared["v"]
-        if self.config.format == "tucker":
-            return self.shared["u"], self.shared["core"], self.shared["v"], stacked("p")
-        return stacked("u"), stacked("v")
+    def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
+        return FORMATS[self.config.format].updates(self.factors(slots))
 
-    def update(self, slots: Sequence[Factors | None]) -> Update:
-        factors = self.factors(slots)
-        if self.config.format == "matrix_batch":
-            return matrix_batch_update(*factors)
-        core = factors[1] if self.config.format == "tt" else reference.tucker_core(factors[1], factors[3])
-        return Update(factors[0], core, factors[2])
+    def bands(self, out_features: int, first: int = 0) -> list[Band]:
+        """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
+        width = out_features // len(self.slots)
+        if width % self.block == 0 and len(self.adapted) == len(self.slots):
+            return [Band(first, out_features)]
+        return [Band(first + index * width, width) for index, slot in enumerate(self.slots) if slot is not None]
+
+    def strength(self, training: bool) -> Strength:
+        return Strength(self.config.scale, self.config.dropout if training else 0.0)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         if not self.switch.on:
             return F.linear(x, weight, bias)
-        parts = len(self.slots)
-        if parts == 1 or weight.shape[0] // parts % self.block == 0:
-            return self._bands(self.slots, x, weight, bias, training)
-        # Each band has its own last partial block, as it would as a linear of its own.
-        biases = [None] * parts if bias is None else bias.chunk(parts)
-        bands = zip(self.slots, weight.chunk(parts), biases, strict=True)
-        return torch.cat(
-            [F.linear(x, w, b) if slot is None else self._bands([slot], x, w, b, training) for slot, w, b in bands], -1
+        config, factors = self.config, self.factors(self.adapted)
+        dtype = check_layer(x, weight, bias, factors, config.scale, config.dropout)
+        return factored_linear(
+            x,
+            weight,
+            bias,
+            FORMATS[config.format].updates(factors),
+            bands=self.bands(weight.shape[0]),
+            strength=self.strength(training),
+            dtype=dtype,
+            backend=backends.choose(f"{config.format}_linear", None, x.device, dtype),
         )
-
-    def _bands(
-        self, slots: Sequence[Factors | None], x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
-    ) -> Tensor:
-        config, op = self.config, getattr(ops, f"{self.config.format}_linear")
-        return op(x, weight, bias, *self.factors(slots), scale=config.scale, dropout=config.dropout, training=training)
 
     def merged(self, weight: Tensor) -> Tensor:
         """The weight with its update added, in the weight's dtype."""
-        bands, scale = [], self.config.scale
-        for slot, band in zip(self.slots, weight.chunk(len(self.slots)), strict=True):
-            if slot is not None:
-                factors = [factor.to(sum_dtype(weight.dtype)) for factor in self.factors([slot])]
-                if self.config.format == "matrix_batch":
-                    band = reference.add_blocks(band, factors[1], factors[0], scale)
-                else:
-                    band = getattr(ops, f"{self.config.format}_weight")(band, *factors, scale=scale)
-            bands.append(band)
-        return torch.cat(bands)
+        backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
+        bands = [
+            band if slot is None else add_updates(band, self.updates([slot]), self.config.scale, backend)
+            for slot, band in zip(self.slots, weight.chunk(len(self.slots)), strict=True)
+        ]
+        return bands[0] if len(bands) == 1 else torch.cat(bands)

@@ -1,19 +1,34 @@
 """UniAdapter's layers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, TypedDict, Unpack, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
+from .. import checks, ops
 from ..config import UniAdapterConfig
-from ..ops import checks
 from ..ops.frames import check_options
 from .factors import Factors, initialize
 
 MODALITIES = ("visual", "text", "cross")
+
+
+class LayerOptions(TypedDict, total=False):
+    """Those of `UniAdapterConfig` that concern one layer."""
+
+    activation: str
+    bias: bool
+    input_norm: bool
+    cross_norm: bool
+
+
+class BranchWeights(NamedTuple):
+    down: Tensor
+    ups: tuple[Tensor, ...]
+    down_bias: Tensor | None
+    up_bias: Tensor | None
 
 
 def _projection(like: Tensor, outputs: int, inputs: int, bias: bool, zero: bool) -> Factors:
@@ -32,8 +47,7 @@ def _normalize(x: Tensor, norm: Factors) -> Tensor:
 class UniAdapter(nn.Module):
     """One down-projection, and an up-projection for each of `modalities`. It starts as the identity.
 
-    Cross-modal tokens pass the cross and, if there is one, the text up-projection. `options` are those of
-    `UniAdapterConfig` that concern one layer: activation, bias, input_norm and cross_norm.
+    Cross-modal tokens pass the cross and, if there is one, the text up-projection.
     """
 
     def __init__(
@@ -46,7 +60,7 @@ class UniAdapter(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         _initialize: bool = True,
-        **options: Any,
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__()
         config = UniAdapterConfig(bottleneck, scale, **options)
@@ -63,21 +77,28 @@ class UniAdapter(nn.Module):
         if _initialize:
             initialize(self)
 
+    def weights(self, modality: str) -> BranchWeights:
+        names = ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
+        ups = [cast(Factors, self.up[name]) for name in names]
+        weights = tuple([up["weight"] for up in ups])
+        if "bias" not in self.down.starts:
+            return BranchWeights(self.down["weight"], weights, None, None)
+        up_bias = sum([up["bias"] for up in ups[1:]], ups[0]["bias"])
+        return BranchWeights(self.down["weight"], weights, self.down["bias"], up_bias)
+
     def forward(self, x: Tensor, modality: str, residual: bool | Tensor = True) -> Tensor:
         """x plus the branch of that modality. `residual` may instead be False, or a tensor to add the branch to."""
         checks.check_choice("modality", modality, self.modalities)
-        names = ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
-        ups: list[Any] = [self.up[name] for name in names]
-        has_bias, cross_norm = "bias" in self.down.starts, self.cross_norm if modality == "cross" else None
+        weights, cross_norm = self.weights(modality), self.cross_norm if modality == "cross" else None
         if self.input_norm is not None:
             checks.check_width(x, self.down["weight"].shape[1], "the adapter")
             x, residual = _normalize(x, self.input_norm), x if residual is True else residual
         y = ops.uniadapter(
             x,
-            self.down["weight"],
-            [up.weight for up in ups],
-            down_bias=self.down["bias"] if has_bias else None,
-            up_bias=sum((up.bias for up in ups[1:]), ups[0].bias) if has_bias else None,
+            weights.down,
+            weights.ups,
+            down_bias=weights.down_bias,
+            up_bias=weights.up_bias,
             scale=self.scale if cross_norm is None else 1.0,
             activation=self.activation,
             residual=residual if cross_norm is None else False,
@@ -119,7 +140,7 @@ class FrameAwareAttention(nn.Module):
         *,
         frame_cls: Tensor | None = None,
         return_weights: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         return ops.pfa(
             frames,
             text_cls,

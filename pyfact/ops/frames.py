@@ -1,70 +1,16 @@
 """The parameter-free frame-aware attention op."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..backends import eager
-from ..kernels.calls import PfaCall, sum_dtype
-from . import checks
-from .registry import cast, dense, differentiable_grads, fake_grads, present, register, spread
+from .. import backends, checks
+from ..backends.calls import PfaCall
+from ..executor import run
+from ..numerics import sum_dtype
 
 NORMALIZATIONS = ("sum", "mean")
-
-_CALL = "Tensor frames, Tensor text, Tensor? keys, Tensor? mask, float temperature, bool mean"
-
-
-def _call(args: Sequence[Any]) -> PfaCall:
-    return PfaCall._make((*map(dense, args[:4]), *args[4:6]))
-
-
-def _forward(*args: Any) -> list[Tensor]:
-    return present(backends.launch(args[-1], "pfa_forward", args[0].device, _call(args)))
-
-
-def _backward(*args: Any) -> list[Tensor]:
-    *tensors, needs, backend = args[6:]
-    return present(backends.launch(backend, "pfa_backward", args[0].device, _call(args), *map(dense, tensors), needs))
-
-
-pfa_forward = register(
-    f"pfa_forward({_CALL}, str backend) -> Tensor[]",
-    _forward,
-    lambda *args: [args[0].new_empty(args[0].shape), PfaCall._make(args[:6]).new_weights()],
-)
-pfa_backward = register(
-    f"pfa_backward({_CALL}, Tensor weights, Tensor dout, Tensor dweights, bool[] needs, str backend) -> Tensor[]",
-    _backward,
-    lambda *args: fake_grads(args[:3], args[-2]),
-)
-
-
-class _Pfa(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, options: tuple[float, bool], backend: str, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, weights = pfa_forward(*inputs, *options, backend)
-        ctx.options, ctx.backend = options, backend
-        ctx.save_for_backward(*inputs, weights)
-        return out, weights
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor, dweights: Tensor) -> tuple[Tensor | None, ...]:
-        (*inputs, mask, weights), needs = ctx.saved_tensors, list(ctx.needs_input_grad[2:5])
-        if torch.is_grad_enabled():
-            grads = differentiable_grads(
-                lambda *given: eager.pfa_forward(PfaCall._make((*given, mask, *ctx.options))),
-                inputs,
-                needs,
-                [dout, dweights],
-            )
-        else:
-            grads = spread(
-                pfa_backward(*inputs, mask, *ctx.options, weights, dout, dweights, needs, ctx.backend), needs
-            )
-        return None, None, *grads, None
 
 
 def check_mask(name: str, mask: Tensor | None, shape: Sequence[int], device: torch.device) -> None:
@@ -95,7 +41,7 @@ def pfa(
     normalize: str = "sum",
     return_weights: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Weights each frame's patches by A = softmax(CLS . text_cls / temperature), and joins the frames.
 
     `frames` is [batch, n, 1 + m, d] and the result [batch, n * (1 + m), d]; `return_weights` adds A, [batch, n].
@@ -114,9 +60,8 @@ def pfa(
     checks.compute_dtype("frames", frames, {}, {"text_cls": text_cls, "frame_cls": frame_cls})
     backend = backends.choose("pfa", backend, frames.device, frames.dtype)
     if frames.dtype == sum_dtype(frames.dtype):  # autocast may have narrowed these two
-        text_cls, frame_cls = cast(text_cls, frames.dtype), cast(frame_cls, frames.dtype)
-    inputs, options = (frames, text_cls, frame_cls, mask), (float(temperature), normalize == "mean")
-    out, weights = (
-        _Pfa.apply(options, backend, *inputs) if torch.is_grad_enabled() else pfa_forward(*inputs, *options, backend)
+        text_cls, frame_cls = text_cls.to(frames.dtype), None if frame_cls is None else frame_cls.to(frames.dtype)
+    out, weights = run(
+        PfaCall(frames, text_cls, frame_cls, mask, float(temperature), normalize == "mean"), backend, outputs=2
     )
     return (out.flatten(1, 2), weights.to(frames.dtype)) if return_weights else out.flatten(1, 2)

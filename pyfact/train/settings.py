@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import checks
 from ..config import Config, FacTConfig, UniAdapterConfig
-from ..ops import checks
 
 METHODS = ("tt", "tucker", "matrix_batch", "lora", "uniadapter")
 MAX_IMAGE_SIZE = 2048

@@ -10,12 +10,12 @@ import transformers
 from accelerate.utils import send_to_device
 from matplotlib.figure import Figure
 
+from .. import checks
 from ..checkpoints import format as adapter_format
 from ..checkpoints.adapter import install
 from ..checkpoints.files import filling
 from ..checkpoints.lora import export_lora
-from ..models.lifecycle import fact_layers, merge
-from ..ops import checks
+from ..models.merging import fact_layers, merge
 from .backbones import preprocess_for
 from .classification import load_classifier, logits_of
 from .images import Preprocess

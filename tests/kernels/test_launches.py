@@ -10,7 +10,7 @@ import torch
 import pyfact
 from pyfact import ops
 from pyfact.backends import triton as backend
-from pyfact.backends.tune import tune
+from pyfact.backends.triton.tune import tune
 from pyfact.kernels import primitives, tuning
 from pyfact.kernels.tiles import Tiles
 from tests import oracle, zoo

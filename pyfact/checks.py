@@ -1,7 +1,7 @@
 """Argument checks, which all run before any kernel does, and the dtype that a call computes in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 MAX_RANK = 128
 MAX_BOTTLENECK = 1024
 MAX_FRAMES = 1024
+ADAPTER_ACTIVATIONS = ("relu", "gelu")
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
@@ -78,11 +79,11 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def compute_dtype(
-    lead: str, x: Tensor, same: dict[str, Tensor | None], factors: dict[str, Tensor | None]
+    lead: str, x: Tensor, same: Mapping[str, Tensor | None], factors: Mapping[str, Tensor | None]
 ) -> torch.dtype:
     """That of autocast, or else of `x`, which `same` must share. Factors may be fp32 beside a half-precision `x`."""
     cast = autocast_dtype(x)
-    for name, tensor in (same | factors).items():
+    for name, tensor in {**same, **factors}.items():
         if tensor is None or tensor.dtype == x.dtype or (cast is not None and tensor.dtype != torch.float64):
             continue
         if not (name in factors and x.dtype in _HALVES and tensor.dtype == torch.float32):

@@ -5,10 +5,10 @@ import platform
 
 import torch
 
-from .. import ops
-from .._version import __version__
-from ..kernels import tuning
-from . import BackendUnavailable, choose, why_not
+from . import ops
+from ._version import __version__
+from .backends import BackendUnavailable, choose, why_not
+from .kernels import tuning
 
 
 def versions() -> dict[str, str]:
@@ -16,6 +16,16 @@ def versions() -> dict[str, str]:
     for package in ("triton", "transformers"):
         found[package] = next((d.version for d in importlib.metadata.distributions(name=package)), "not installed")
     return found
+
+
+def _cpp_lines() -> list[str]:
+    from .backends.cpp import LEVELS, own_gemm_is_faster
+
+    gemms = [
+        f"{'its own' if own_gemm_is_faster(dtype) else 'the library'} GEMM for {name}"
+        for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16))
+    ]
+    return [f"  cpp uses {LEVELS[-1]}; this CPU can run {', '.join(LEVELS)}", f"  cpp takes {' and '.join(gemms)}"]
 
 
 def _device_lines(device: torch.device) -> list[str]:
@@ -38,9 +48,7 @@ def _device_lines(device: torch.device) -> list[str]:
         if reason := why_not(name, device, torch.float32):
             lines.append(f"  {name} is not available: {reason}")
         elif name == "cpp":
-            from .cpp import DEFAULT_LEVEL, LEVELS
-
-            lines.append(f"  cpp uses {DEFAULT_LEVEL}; this CPU can run {', '.join(LEVELS)}")
+            lines += _cpp_lines()
     return lines
 
 

@@ -8,10 +8,10 @@ import torch
 import triton
 from triton.testing import do_bench
 
-from ..kernels import tuning
-from ..kernels.gemm import LowRank
-from ..kernels.tiles import Tiles, gemm_candidates
-from .triton import accumulate
+from ...kernels import tuning
+from ...kernels.gemm import LowRank
+from ...kernels.tiles import Tiles, gemm_candidates
+from .linear import accumulate
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -61,6 +61,6 @@ def tune(
     for width, (ins, outs), count, rank, backward in itertools.product(widths, shapes, rows, ranks, (False, True)):
         times = _measure(device, count, ins * width, outs * width, width, rank, backward, timer)
         winner = min(times, key=lambda tiles: times[tiles] * (MARGIN if tiles is None else 1))
-        key = tuning.shape_key(torch.bfloat16, count, ins * width, outs * width, rank, backward)
+        key = tuning.Shape.of(torch.bfloat16, count, ins * width, outs * width, rank, backward)
         tuning.write_table(file, {key: winner}, versions)
         yield f"{key}: {tuple(winner) if winner else 'cuBLAS'}, {times[winner] / times[None]:.2f} of cuBLAS's time"

@@ -1,0 +1,5 @@
+"""Runs a chain of back-end calls as one autograd node. A public op is a chain of one; a fused block has up to twelve."""
+
+from .program import Program, Value, run
+
+__all__ = ["Program", "Value", "run"]

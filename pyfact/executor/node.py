@@ -1,0 +1,150 @@
+"""A plan as one autograd node, over two registered ops that torch.compile does not look into."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from .plan import Plan, to_text
+from .schedule import Schedule, schedule_for
+
+_library = torch.library.Library("pyfact", "DEF")
+
+
+@contextmanager
+def _as_given(device: torch.device, real: bool) -> Iterator[None]:
+    """Kernels run on the tensors' own device, in the dtypes that the plan names."""
+    with ExitStack() as stack:
+        if device.type != "meta" and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if real and device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        yield
+
+
+def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor | None]) -> list[Tensor]:
+    """An op may return no view, no argument and no tensor twice."""
+    seen, own = set(map(id, arguments)), []
+    for result in results:
+        own.append(result.clone() if id(result) in seen else result.detach() if result._is_view() else result)
+        seen.add(id(result))
+    return own
+
+
+def _forward(text: str, inputs: Sequence[Tensor], *, real: bool) -> list[Tensor]:
+    schedule = schedule_for(text)
+    with _as_given(inputs[0].device, real), torch.no_grad():
+        return _unshared(
+            schedule.forward(backends.load(schedule.plan.backend if real else "reference"), inputs), inputs
+        )
+
+
+def _backward(text: str, saved: Sequence[Tensor], upstream: Sequence[Tensor | None], *, real: bool) -> list[Tensor]:
+    schedule = schedule_for(text)
+    if not real:
+        return [t.new_empty(t.shape) for slot, t in zip(schedule.saved, saved, strict=True) if slot in schedule.graded]
+    with _as_given(saved[0].device, real), torch.no_grad():
+        return _unshared(schedule.backward(backends.load(schedule.plan.backend), saved, upstream), upstream)
+
+
+def _register(schema: str, kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """A plain op inside an autograd.Function costs a third of what `custom_op` does per call."""
+    name = _library.define(schema)
+    _library.impl(name, functools.partial(kernel, real=True), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pyfact::{name}", lambda *args: kernel(*args, real=False), lib=_library)
+    return getattr(torch.ops.pyfact, name).default
+
+
+forward_op = _register("forward(str plan, Tensor[] inputs) -> Tensor[]", _forward)
+backward_op = _register("backward(str plan, Tensor[] saved, Tensor?[] upstream) -> Tensor[]", _backward)
+
+
+class _Wiring(NamedTuple):
+    """What the node must know of a schedule, as constants for the compiler."""
+
+    text: str
+    outputs: int
+    saved: tuple[int, ...]  # positions among the inputs followed by the forward op's results
+    graded: tuple[int, ...]  # positions among the inputs
+    added_input: int | None  # one that needs a gradient
+
+
+@functools.lru_cache(1024)
+def _cached_wiring(plan: Plan) -> _Wiring:
+    text = to_text(plan)
+    schedule = schedule_for(text)
+    positions = {slot: position for position, slot in enumerate(schedule.inputs + schedule.returned)}
+    saved, graded = (tuple(positions[slot] for slot in slots) for slots in (schedule.saved, schedule.graded))
+    added = schedule.added_input
+    return _Wiring(
+        text, len(plan.outputs), saved, graded, added.position if added and added in schedule.wanted else None
+    )
+
+
+@torch.compiler.assume_constant_result
+def _wiring(plan: Plan) -> tuple[str, int, tuple[int, ...], tuple[int, ...], int | None]:
+    return tuple(_cached_wiring(plan))  # type: ignore[return-value]
+
+
+def _differentiable_grads(
+    schedule: Schedule, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Gradients that can be differentiated again, for `create_graph=True`, through the reference's forward pass."""
+    # Aliases keep out the paths by which one input depends on another, such as x on a shared factor.
+    values = {slot: t.view_as(t) for slot, t in zip(schedule.saved, saved, strict=True) if slot in schedule.inputs}
+    if schedule.added_input is not None:
+        values[schedule.added_input] = torch.zeros_like(upstream[-1] if upstream[-1] is not None else saved[0])
+    with _as_given(saved[0].device, real=True):
+        results = schedule.forward(backends.load("reference"), [values[slot] for slot in schedule.inputs])
+        pairs = [(y, dy) for y, dy in zip(results, upstream, strict=False) if dy is not None and y.requires_grad]
+        targets = [values[slot] for slot in schedule.graded]
+        if not (pairs and targets):
+            return [torch.zeros_like(target) for target in targets]
+        outputs, grads = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, targets, grads, create_graph=True, materialize_grads=True)
+
+
+class _Context(Protocol):
+    wiring: _Wiring
+    input_count: int
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, wiring: _Wiring, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = forward_op(wiring.text, list(inputs))
+        tensors = [*inputs, *results]
+        ctx.wiring, ctx.input_count = wiring, len(inputs)
+        ctx.save_for_backward(*[tensors[position] for position in wiring.saved])
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return tuple(results[: wiring.outputs])
+
+    @staticmethod
+    def backward(ctx: _Context, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        wiring = ctx.wiring
+        grads: list[Tensor | None] = [None] * ctx.input_count
+        if torch.is_grad_enabled():
+            found = _differentiable_grads(schedule_for(wiring.text), ctx.saved_tensors, upstream)
+        else:
+            found = backward_op(wiring.text, list(ctx.saved_tensors), list(upstream))
+        for position, grad in zip(wiring.graded, found, strict=True):
+            grads[position] = grad
+        if wiring.added_input is not None:
+            grads[wiring.added_input] = upstream[-1]
+        return None, *grads
+
+
+def run_plan(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
+    """The plan's outputs. The last of them must be the last step's."""
+    wiring = _Wiring(*_wiring(plan))
+    return _Node.apply(wiring, *inputs) if any(plan.trained) else forward_op(wiring.text, inputs)

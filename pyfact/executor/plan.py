@@ -1,0 +1,88 @@
+"""A chain of calls with their operands named by slot. A plan holds no tensor, so it is cached, and travels as text."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from ..backends import calls
+
+T = TypeVar("T")
+Call = (
+    calls.LinearCall[T]
+    | calls.NormCall[T]
+    | calls.AdapterCall[T]
+    | calls.AttentionCall[T]
+    | calls.PfaCall[T]
+    | calls.DenseWeightCall[T]
+)
+
+INPUT = -1
+
+
+class Slot(NamedTuple):
+    """One of a step's results or, if `step` is INPUT, one of the plan's inputs."""
+
+    step: int
+    position: int
+
+
+Value = Tensor | Slot
+
+
+class Plan(NamedTuple):
+    steps: tuple[Call[Slot], ...]
+    outputs: tuple[Slot, ...]
+    trained: tuple[bool, ...]  # whether each input needs a gradient
+    backend: str
+
+
+def _replaced(field: object, replace: Callable[..., object]) -> object:
+    if isinstance(field, Slot | Tensor):
+        return replace(field)
+    if not isinstance(field, tuple):
+        # The compiler may have made a size or a number symbolic, and a plan holds only constants.
+        return guard_scalar(field) if isinstance(field, int | float) and torch.compiler.is_compiling() else field
+    entries = [entry if entry is None else _replaced(entry, replace) for entry in field]
+    return tuple(entries) if type(field) is tuple else type(field)(*entries)
+
+
+def with_operands(call: Call[Value] | Call[Slot], replace: Callable[..., T]) -> Call[T]:
+    """The same call on other operands."""
+    return cast(Call[T], _replaced(call, replace))
+
+
+def operands(call: Call[Slot]) -> list[Slot]:
+    found: list[Slot] = []
+    with_operands(call, found.append)
+    return found
+
+
+def _to_json(field: object) -> object:
+    if isinstance(field, tuple):
+        return [type(field).__name__, *map(_to_json, field)]
+    return ["dtype", str(field).removeprefix("torch.")] if isinstance(field, torch.dtype) else field
+
+
+def _from_json(field: object) -> object:
+    if not isinstance(field, list):
+        return field
+    kind, entries = field[0], [_from_json(entry) for entry in field[1:]]
+    if kind == "dtype":
+        return getattr(torch, field[1])
+    return (
+        tuple(entries)
+        if kind == "tuple"
+        else ({"Plan": Plan, "Slot": Slot}.get(kind) or getattr(calls, kind))(*entries)
+    )
+
+
+def to_text(plan: Plan) -> str:
+    return json.dumps(_to_json(plan), separators=(",", ":"))
+
+
+def from_text(text: str) -> Plan:
+    return cast(Plan, _from_json(json.loads(text)))

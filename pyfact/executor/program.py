@@ -1,0 +1,59 @@
+"""Collects calls, and runs them as one node when a tensor is asked for."""
+
+import torch
+from torch import Tensor
+
+from .node import run_plan
+from .plan import INPUT, Call, Plan, Slot, Value, with_operands
+
+
+class Program:
+    """An operand is a tensor, or the slot that `add` gave for an earlier call."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self.steps: list[Call[Slot]] = []
+        self.inputs: list[Tensor] = []
+        self.finished: list[Tensor] = []  # the output of each call that has run
+
+    def _slot(self, value: Value) -> Slot:
+        if isinstance(value, Slot):
+            if value.step >= len(self.finished):
+                return Slot(value.step - len(self.finished), value.position)
+            value = self.finished[value.step]
+        for position, known in enumerate(self.inputs):
+            if known is value:
+                return Slot(INPUT, position)
+        if self.inputs and value.device != self.inputs[0].device:
+            raise ValueError(f"one tensor is on device {value.device}, but the input is on {self.inputs[0].device}")
+        self.inputs.append(value)
+        return Slot(INPUT, len(self.inputs) - 1)
+
+    def add(self, call: Call[Value]) -> Slot:
+        self.steps.append(with_operands(call, self._slot))
+        return Slot(len(self.finished) + len(self.steps) - 1, 0)
+
+    def _run(self, outputs: list[Slot]) -> list[Tensor]:
+        trained = [torch.is_grad_enabled() and tensor.requires_grad for tensor in self.inputs]
+        results = run_plan(Plan(tuple(self.steps), tuple(outputs), tuple(trained), self.backend), self.inputs)
+        self.steps, self.inputs = [], []
+        return list(results)
+
+    def tensor(self, value: Value) -> Tensor:
+        """For code outside the program. It ends the node; later calls may still use any earlier result."""
+        if not isinstance(value, Slot):
+            return value
+        if value.step >= len(self.finished):
+            self.finished = self.finished + self._run([Slot(step, 0) for step in range(len(self.steps))])
+        return self.finished[value.step]
+
+    def finish(self, value: Value) -> Tensor:
+        """The program's result, which is that of its last call if any is waiting."""
+        return self._run([self._slot(value)])[0] if self.steps else self.tensor(value)
+
+
+def run(call: Call[Value], backend: str, outputs: int = 1) -> list[Tensor]:
+    """One call on its own."""
+    program = Program(backend)
+    program.add(call)
+    return program._run([Slot(0, position) for position in range(outputs)])

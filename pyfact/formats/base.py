@@ -1,0 +1,63 @@
+"""What a format must say, and what follows from its `Update`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..backends.calls import Update
+from ..numerics import ceil_div, sum_dtype
+
+
+class Factor(NamedTuple):
+    shape: Sequence[int]
+    start: float | str  # "zeros" or "ones" fills; a number is the bound of a uniform draw
+
+
+class Grid(NamedTuple):
+    """How many blocks of d x d a weight is cut into."""
+
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(out_features: int, in_features: int, block: int) -> "Grid":
+        return Grid(ceil_div(out_features, block), ceil_div(in_features, block))
+
+
+def xavier(fan_in: int, fan_out: int) -> float:
+    return math.sqrt(6 / (fan_in + fan_out))
+
+
+class Format(Protocol):
+    rank_count: int
+
+    def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
+        """What all layers of one width share."""
+
+    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+        """What one role of one layer has to itself. Each starts with the grid's rows, along which roles are joined."""
+
+    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
+        """One update for the whole grid or, where there is none, one for each of its rows."""
+
+
+def _diagonal(factor: Tensor, blocks: int) -> Tensor:
+    return torch.block_diag(*([factor] * blocks if factor.dim() == 2 else factor))
+
+
+def as_pair(updates: Sequence[Update[Tensor]], out_features: int, in_features: int) -> tuple[Tensor, Tensor]:
+    """(B, A) in at least fp32, whose product is the update of a weight, as in LoRA."""
+    lefts, rights = [], []
+    for down, core, up in updates:
+        dtype, grid = sum_dtype(down.dtype), Grid.of(out_features, in_features, down.shape[-2])
+        left = _diagonal(up.to(dtype), grid.rows // len(updates))
+        right = _diagonal(down.to(dtype), grid.columns).T
+        if core is not None:
+            middle = core.to(dtype).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
+            left, right = (left, middle @ right) if middle.shape[0] < middle.shape[1] else (left @ middle, right)
+        lefts.append(left)
+        rights.append(right)
+    return torch.block_diag(*lefts)[:out_features], torch.cat(rights)[:, :in_features]

@@ -1,0 +1,30 @@
+"""Matrix-Batch: block [b, a] of a weight gains v[b, a] u[b, a]^T, and nothing is shared."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from ..backends.calls import Update
+from .base import Factor, Grid, xavier
+
+
+def _side_by_side(factors: Tensor) -> Tensor:
+    return factors.transpose(0, 1).flatten(1)
+
+
+class MatrixBatch:
+    rank_count = 1
+
+    def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
+        return {}
+
+    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+        shape = (*grid, block, ranks[0])
+        return {"u": Factor(shape, xavier(block, ranks[0])), "v": Factor(shape, "zeros")}
+
+    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
+        """In one row or one column of blocks, the rank spaces simply lie side by side."""
+        u, v = factors["u"], factors["v"]
+        if u.shape[1] == 1:
+            return [Update(_side_by_side(u[:, 0]), None, v[:, 0])]
+        return [Update(u[row], None, _side_by_side(v[row])) for row in range(u.shape[0])]

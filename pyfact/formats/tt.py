@@ -1,0 +1,22 @@
+"""Tensor-Train: block [b, a] of a weight gains v core[b, a]^T u^T."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from ..backends.calls import Update
+from .base import Factor, Grid, xavier
+
+
+class TensorTrain:
+    rank_count = 2
+
+    def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
+        r1, r2 = ranks
+        return {"u": Factor((block, r1), xavier(block, r1)), "v": Factor((block, r2), "zeros")}
+
+    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+        return {"core": Factor((*grid, *ranks), xavier(*ranks))}
+
+    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
+        return [Update(factors["u"], factors["core"], factors["v"])]

@@ -1,0 +1,23 @@
+"""Tucker: Tensor-Train with core[b, a] = sum_t p[b, a, t] core[t], of which only p is a layer's own."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from ..backends.calls import Update
+from ..reference import tucker_core
+from .base import Factor, Grid, xavier
+from .tt import TensorTrain
+
+
+class Tucker:
+    rank_count = 3
+
+    def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
+        return TensorTrain().shared(ranks[1:], block) | {"core": Factor(ranks, xavier(*ranks[1:]))}
+
+    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+        return {"p": Factor((*grid, ranks[0]), xavier(ranks[0], ranks[0]))}
+
+    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
+        return [Update(factors["u"], tucker_core(factors["core"], factors["p"]), factors["v"])]

@@ -1,0 +1,59 @@
+"""How transformers calls a block and its attention."""
+
+import sys
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+# Keywords that transformers hands down to a block, and that the block's arithmetic ignores.
+_INERT = (
+    "cache_position",
+    "interpolate_pos_encoding",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+)
+CACHES = ("cache", "past_key_values")
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+def implementation(attention: nn.Module) -> str | None:
+    return getattr(getattr(attention, "config", None), "_attn_implementation", None)
+
+
+def why_not_call(attention: nn.Module, unread: Mapping[str, object]) -> str | None:
+    """Why fusion cannot serve this attention, or these arguments that nobody has read."""
+    if "output_attentions" in unread or getattr(getattr(attention, "config", None), "output_attentions", False):
+        return "the attention maps are asked for"
+    if implementation(attention) not in (None, "sdpa", "eager"):
+        return f"its attention implementation is {implementation(attention)}"
+    for name in unread:
+        if name not in _INERT:
+            return f"it is given the argument {name}"
+    return None
+
+
+def is_causal(attention: nn.Module, asked: object, has_mask: bool) -> bool:
+    """Only sdpa reads the flag, and only without a mask. The models give eager attention a causal mask instead."""
+    flag = getattr(attention, "is_causal", False) if asked is None else asked
+    return bool(flag) and not has_mask and implementation(attention) == "sdpa"
+
+
+def is_dormant(hook: Callable[..., object]) -> bool:
+    """One call with `output_hidden_states` leaves hooks for good, which do nothing until their output is asked for."""
+    if getattr(hook, "__module__", None) != _CAPTURING:
+        return False
+    asked = sys.modules[_CAPTURING]._active_collector.get()
+    if not asked or torch.compiler.is_compiling():
+        return not asked
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" in cells and cells["key"].cell_contents not in asked
+
+
+def checkpoints_in_forward(block: nn.Module) -> bool:
+    """Newer versions checkpoint inside the class's forward, which we stand in for; older ones in `__call__`."""
+    asked = getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()
+    return asked and hasattr(block, "_gradient_checkpointing_func") and type(block).__call__ is nn.Module.__call__

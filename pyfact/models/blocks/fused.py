@@ -1,0 +1,180 @@
+"""Stands in for a block's forward. Whenever the executor might not do the same, the block runs unfused, and says why."""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ... import backends, checks
+from ...nn.factors import Switch
+from ..family import Block, OwnAttention, PreNorm, class_name
+from . import conventions, unread
+from .post_norm import PostNormBlock
+from .pre_norm import MlpOnly, PreNormBlock
+from .probe import why_not_described
+from .run import BlockRun, Branch, is_plain
+from .sublayer import Attending, BlockCall, Description, Mlp, Sublayer, Unfusable
+from .watch import Watch, is_hooked
+
+
+class Adapters(Protocol):
+    """A block's UniAdapter branches."""
+
+    def branches(self, crosses: bool) -> Sequence[Branch]: ...
+
+    def unfused(self, *args: object, **kwargs: object) -> object:
+        """The block with its branches, module by module."""
+
+
+class Outcome(NamedTuple):
+    backend: str | None
+    reason: str | None  # None if the block ran fused
+
+
+class _Listener(threading.local):
+    def __init__(self) -> None:
+        self.outcomes: dict[nn.Module, list[Outcome]] | None = None
+
+
+listener = _Listener()  # `explain` listens here
+
+
+def description_for(block: Block) -> type[Description] | None:
+    layout = block.family.layout
+    if isinstance(layout, PreNorm | OwnAttention):
+        return PreNormBlock if isinstance(layout, PreNorm) else MlpOnly
+    return PostNormBlock if layout in ("bert", "blip") else None
+
+
+def host_path(block: Block) -> str:
+    """The module, from the block, whose forward is replaced."""
+    return block.family.layout.mlp if isinstance(block.family.layout, OwnAttention) else ""
+
+
+def has_its_familys_forward(block: Block) -> bool:
+    classes = type(block.module).__mro__
+    named = [cls for cls in classes if class_name(cls) == block.family.block_name]
+    methods = [name for name in ("forward", "feed_forward_chunk") if named and hasattr(named[0], name)]
+    return bool(named) and all(
+        inspect.unwrap(getattr(classes[0], m)) is inspect.unwrap(getattr(named[0], m)) for m in methods
+    )
+
+
+def _is_tokenwise(sublayer: Sublayer) -> bool:
+    parts_known = all(p.is_norm or p.is_identity or p.is_dropout or p.activation for p in sublayer.parts)
+    return (
+        parts_known
+        and not sublayer.between
+        and sublayer.output is not None
+        and all(w.is_plain for w in sublayer.weights)
+    )
+
+
+class FusedBlock:
+    def __init__(self, block: Block, switch: Switch, op: str, adapters: Adapters | None = None) -> None:
+        self.block, self.switch, self.op, self.adapters = block._replace(ancestors=[]), switch, op, adapters
+        self.host = block.module.get_submodule(host_path(block))
+        self.is_last = False
+        self.describe()
+
+    def describe(self) -> None:
+        """Reads the block's structure, which then holds until the watch finds it changed."""
+        watch, kind = Watch(self.host), description_for(self.block)
+        assert kind is not None
+        description: Description | str | None = watch.why_patched()
+        if not has_its_familys_forward(self.block):
+            description = f"{type(self.block.module).__name__} has a forward of its own"
+        if description is None:
+            try:
+                described = kind(self.block)
+                description = why_not_described(self.block, host_path(self.block), described) or described
+            except (Unfusable, AttributeError) as error:
+                description = str(error)
+        self.description: Description | str = description
+        self.watch = watch
+
+    def __getstate__(self) -> dict[str, object]:
+        """A patched function may not pickle, and a copy must look at its own modules anyway."""
+        return vars(self) | {"watch": None, "description": ""}
+
+    def _read(self, args: Sequence[object], kwargs: dict[str, object]) -> BlockCall | str:
+        if not self.switch.on:
+            return "its adapter is switched off"
+        if self.watch is None or self.watch.is_stale():
+            if torch.compiler.is_compiling():
+                return "it has changed since it last ran uncompiled"
+            self.describe()
+        description = self.description
+        if isinstance(description, str):
+            return description
+        if not all([dropout.is_idle for dropout in description.unnamed_dropouts]):
+            return "a dropout that its layout does not name is active"
+        call = description.read(args, kwargs)
+        if isinstance(call, str):
+            return call
+        return self.watch.why_watched() or _why_not_input(call, description.sublayers[0]) or call
+
+    def _kept_tokens(
+        self, asked: object, call: BlockCall, sublayers: Sequence[Sublayer], branches: Sequence[Branch]
+    ) -> int | None:
+        if not (self.is_last and isinstance(asked, int) and asked < call.hidden.shape[1]):
+            return None
+        simple = isinstance(call.attending, Attending) and call.states is None and isinstance(sublayers[-1].mixer, Mlp)
+        return (
+            asked
+            if simple and all(map(_is_tokenwise, sublayers)) and all(is_plain(b.adapter) for b in branches)
+            else None
+        )
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        block, asked = self.block.module, kwargs.pop(unread.KEPT_TOKENS, None)
+        checkpoint: Callable[..., object] | None = None
+        if self.host is block and conventions.checkpoints_in_forward(block):
+            checkpoint = vars(block)["_gradient_checkpointing_func"]
+            kwargs = {name: None if name in conventions.CACHES else value for name, value in kwargs.items()}
+        call = self._read(args, kwargs)
+        if isinstance(call, str):
+            self._note(None, call)
+            if self.adapters is None or not self.switch.on:
+                return type(self.host).forward(self.host, *args, **kwargs)
+            return self.adapters.unfused(*args, **kwargs)
+
+        assert not isinstance(self.description, str)
+        sublayers, device = self.description.sublayers, call.hidden.device
+        dtype = checks.autocast_dtype(call.hidden) or call.hidden.dtype
+        backend = backends.choose(self.op, None, device, dtype)
+        self._note(backend, None)
+        branches = () if self.adapters is None else self.adapters.branches(call.states is not None)
+        kept = self._kept_tokens(asked, call, sublayers, branches)
+        detaches = (
+            self.block.layer == 0
+            and self.host is block
+            and not is_hooked(block)
+            and unread.gradient_is_unread(call.hidden)
+        )
+
+        def run(hidden: Tensor, states: Tensor | None) -> Tensor:
+            given = BlockCall(hidden.detach() if detaches else hidden, call.attending, states, call.cross_attending)
+            return BlockRun(backend, dtype, device, kept)(sublayers, given, branches)
+
+        return run(call.hidden, call.states) if checkpoint is None else checkpoint(run, call.hidden, call.states)
+
+    def _note(self, backend: str | None, reason: str | None) -> None:
+        if not torch.compiler.is_compiling() and listener.outcomes is not None:
+            listener.outcomes.setdefault(self.block.module, []).append(Outcome(backend, reason))
+
+
+def _why_not_input(call: BlockCall, first: Sublayer) -> str | None:
+    """Input that the block's own layers will refuse, with their own message, or that holds nothing."""
+    tensors = first.weights[0].dense()
+    for x in (call.hidden, call.states):
+        if x is None:
+            continue
+        if x.is_nested or not x.is_floating_point() or x.numel() == 0:
+            return "its input is empty, nested or not of floats"
+        if tensors is not None and checks.autocast_dtype(x) is None and x.dtype != tensors[0].dtype:
+            return f"its input is of {x.dtype}, and its weights of {tensors[0].dtype}"
+    return None if tensors is None or call.hidden.shape[-1] == tensors[0].shape[1] else "its input has the wrong width"

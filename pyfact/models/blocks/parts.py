@@ -1,0 +1,74 @@
+"""The small modules of a block whose arithmetic the kernels know."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from ..family import class_name
+
+_NORMS = ("torch.nn.modules.normalization.LayerNorm", "timm.layers.norm.LayerNorm")
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.activations.GELUTanh": "gelu_tanh",
+    "timm.layers.activations.QuickGELU": "quick_gelu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.QuickGELUActivation": "quick_gelu",
+    "transformers.activations.SiLUActivation": "silu",
+}
+_GAINS = {
+    "timm.layers.layer_scale.LayerScale": "gamma",
+    "timm.models.vision_transformer.LayerScale": "gamma",
+    "transformers.models.dinov2.modeling_dinov2.Dinov2LayerScale": "lambda1",
+}
+_DROP_PATHS = {
+    "timm.layers.drop.DropPath": "drop_prob",
+    "torchvision.ops.stochastic_depth.StochasticDepth": "p",
+    "transformers.models.dinov2.modeling_dinov2.Dinov2DropPath": "drop_prob",
+}
+
+
+class Part:
+    """A module, and what it is to the kernels. Its settings are read on each call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        name = class_name(type(module))
+        self.module = module
+        self.is_norm = name in _NORMS and len(getattr(module, "normalized_shape", ())) == 1
+        self.is_dropout, self.is_identity = type(module) is nn.Dropout, type(module) is nn.Identity
+        self.is_torch_gelu, self.activation_name = type(module) is nn.GELU, _ACTIVATIONS.get(name)
+        self.gain_name = _GAINS.get(name)
+        self.rate_name = "p" if self.is_dropout else _DROP_PATHS.get(name)
+
+    @property
+    def activation(self) -> str | None:
+        if self.is_torch_gelu:
+            return "gelu" if self.module.approximate == "none" else "gelu_tanh"
+        return self.activation_name
+
+    @property
+    def gain(self) -> Tensor | None:
+        return None if self.gain_name is None else getattr(self.module, self.gain_name)
+
+    @property
+    def rate(self) -> float:
+        """The share that a dropout or a drop-path drops now."""
+        return getattr(self.module, self.rate_name) if self.rate_name is not None and self.module.training else 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_identity or (self.rate_name is not None and self.rate == 0)
+
+
+def parts(modules: Iterable[nn.Module | None]) -> tuple[Part, ...]:
+    """In the order in which they run."""
+    found: list[Part] = []
+    for module in modules:
+        if type(module) is nn.Sequential:
+            found += parts(module)
+        elif module is not None:
+            found.append(Part(module))
+    return tuple(found)

@@ -1,0 +1,86 @@
+"""Checks a description against the block's own forward, once for each kind of block.
+
+It runs on a private copy with random weights, on the CPU and in eval mode, so it touches no cache, no random state
+and no tensor of the model. Zero or tiny weights in the model would hide a difference, too.
+"""
+
+import copy
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor, nn
+
+from ...nn.fact import FacTAttention, FacTLinear
+from ...nn.frozen import FrozenWeight
+from ..family import Block
+from .run import BlockRun
+from .sublayer import Description
+
+TOLERANCE = 1e-4
+
+_verdicts: dict[Hashable, str | None] = {}
+
+
+def _stand_in(module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Module]) -> nn.Module:
+    clone = nn.Module().eval()
+    settings = {name: value for name, value in vars(module).items() if name not in vars(clone)}
+    for ours in ("forward", "feed_forward_chunk", "binding", "_compiled_call_impl"):
+        settings.pop(ours, None)
+    if hasattr(settings.get("config"), "_attn_implementation"):
+        settings["config"] = copy.deepcopy(settings["config"])
+        settings["config"]._attn_implementation = "eager"
+    if module in opaque:
+        clone.weight = nn.Parameter(
+            draw(settings["out_features"], settings["in_features"]) / settings["in_features"] ** 0.5
+        )
+        clone.register_parameter("bias", None)
+        clone.__class__ = nn.Linear
+        return clone
+    vars(clone).update(settings)
+    for name, like in (module._parameters | module._buffers).items():
+        tensor = None if like is None else draw(*like.shape) / (like.shape[-1] if like.dim() > 1 else 1) ** 0.5
+        clone.register_buffer(name, tensor.abs() if tensor is not None and name in module._buffers else tensor)
+    clone._modules.update({name: child and _stand_in(child, draw, opaque) for name, child in module._modules.items()})
+    plain: dict[type, type] = {FacTLinear: nn.Linear, FacTAttention: nn.MultiheadAttention}
+    sharded = hasattr(module, "unshard")
+    clone.__class__ = type(module).__bases__[-1] if sharded else plain.get(type(module), type(module))
+    return clone
+
+
+def _compare(block: Block, host_path: str, kind: type[Description], weights: list[FrozenWeight]) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32).uniform_(-1.7, 1.7, generator=generator)
+
+    copied = _stand_in(block.module, draw, {weight.layer for weight in weights if not weight.is_plain})
+    description, host = kind(block._replace(module=copied)), copied.get_submodule(host_path)
+    args, kwargs = description.example(draw)
+    call = description.read(args, kwargs)
+    if isinstance(call, str):
+        return None  # a setting that keeps every call unfused for now, and that says so itself
+    fused = BlockRun("reference", torch.float32, torch.device("cpu"))(description.sublayers, call)
+    own = type(host).forward(host, *args, **kwargs)
+    if not isinstance(own, Tensor) or own.shape != fused.shape or not (own - fused).norm() <= TOLERANCE * own.norm():
+        return "its forward does not compute what its layout describes"
+    return None
+
+
+def why_not_described(block: Block, host_path: str, description: Description) -> str | None:
+    members = [
+        (path, type(module), type(module).forward, *(i for i in vars(module).items() if _is_switch(*i)))
+        for path, module in block.module.named_modules()
+    ]
+    key = block.family.layout, tuple(block.family.linears), tuple(members)
+    if key not in _verdicts:
+        weights = [weight for sublayer in description.sublayers for weight in sublayer.weights]
+        try:
+            with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
+                _verdicts[key] = _compare(block, host_path, type(description), weights)
+        except Exception as error:  # whatever a foreign forward raises, it can still run unfused
+            _verdicts[key] = f"its layout could not be checked ({type(error).__name__}: {error})"
+    return _verdicts[key]
+
+
+def _is_switch(name: str, value: object) -> bool:
+    return isinstance(value, bool | str) and name != "training" and not name.startswith("_")

@@ -1,0 +1,112 @@
+"""Notices when a module would no longer do what its class was written to do: hooks, patches and replaced parts."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from . import conventions
+
+_METHODS = ("forward", "feed_forward_chunk")
+
+
+def is_ours(function: object) -> bool:
+    return getattr(function, "__module__", "").startswith("pyfact.")
+
+
+def has_our_hooks(module: nn.Module) -> bool:
+    """Key/value adapters, and the hook that makes BLIP honour a mask."""
+    hooks = [module._forward_pre_hooks, *[child._forward_hooks for child in module.children()]]
+    return any([is_ours(hook) for group in hooks for hook in group.values()])
+
+
+def is_hooked(module: nn.Module) -> bool:
+    if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return not all([is_ours(hook) or conventions.is_dormant(hook) for hook in hooks])
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _wrappers(function: Callable[..., object]) -> Iterator[Callable[..., object]]:
+    yield function
+    if hasattr(function, "__wrapped__"):
+        yield from _wrappers(function.__wrapped__)
+
+
+def is_as_written(cls: type, method: str = "forward") -> bool:
+    """Whether a method is that of the class's own source. Decorators of the class's library, and torch's, count as that."""
+    chain = list(_wrappers(getattr(cls, method)))
+    if not all(inspect.isfunction(function) for function in chain):
+        return False
+    *wrappers, innermost = chain
+    home, name = innermost.__globals__.get("__name__", ""), innermost.__code__.co_qualname
+    if not any(home == base.__module__ and name == f"{base.__qualname__}.{method}" for base in cls.__mro__):
+        return home == torch_module.__name__  # a container, which has no forward
+    packages = ("torch", "transformers", home.partition(".")[0])
+    return all(wrapper.__globals__.get("__name__", "").partition(".")[0] in packages for wrapper in wrappers)
+
+
+def why_patched(module: nn.Module, path: str) -> str | None:
+    for method in _METHODS:
+        if hasattr(type(module), method) and not is_as_written(type(module), method):
+            return f"{type(module).__name__}.{method} has been patched" + (f" ({path})" if path else "")
+    return None
+
+
+class _Member(NamedTuple):
+    path: str
+    module: nn.Module
+    cls: type
+    forward: object
+    children: list[tuple[str, nn.Module | None]]
+
+
+class Watch:
+    """The modules under a root, as they were when it was described."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.members = [
+            _Member(path, module, type(module), type(module).forward, list(module._modules.items()))
+            for path, module in root.named_modules()
+        ]
+        self.chunk_method = getattr(type(root), "feed_forward_chunk", None)
+
+    def is_stale(self) -> bool:
+        for path, module, cls, forward, children in self.members:
+            # FSDP2 gives the root a subclass, which changes nothing that we rely on.
+            if type(module).forward is not forward or (path and type(module) is not cls):
+                return True
+            if len(module._modules) != len(children):
+                return True
+            for name, child in children:
+                if module._modules.get(name) is not child:
+                    return True
+        return getattr(type(self.members[0].module), "feed_forward_chunk", None) is not self.chunk_method
+
+    def why_patched(self) -> str | None:
+        return next(filter(None, (why_patched(member.module, member.path) for member in self.members)), None)
+
+    def why_watched(self) -> str | None:
+        """Someone would miss a call if the members did not run. The root's own hooks still fire."""
+        if has_global_hooks():
+            return "a hook is registered on all modules"
+        for path, module, _, _, _ in self.members[1:]:
+            if is_hooked(module):
+                return f"{path} has a hook"
+            if "forward" in module.__dict__ and not is_ours(module.__dict__["forward"]):
+                return f"{path} has a forward of its own"
+        chunk = self.members[0].module.__dict__.get("feed_forward_chunk")
+        return None if chunk is None or is_ours(chunk) else "it has a feed_forward_chunk of its own"

@@ -1,0 +1,103 @@
+"""What runs, block by block, on given inputs."""
+
+import copy
+import itertools
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends, checks
+from .blocks.fused import Outcome, listener
+from .family import Block, find_blocks
+from .holder import Holder, require_holder, unwrap
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    name: str
+    backend: str  # that of its adapted layers; "torch" if it has none
+    fused: bool
+    reason: str | None = None  # why it is not fused
+
+
+@dataclass(frozen=True)
+class Report:
+    trainable: int
+    total: int
+    blocks: list[BlockReport]
+
+    def summary(self) -> str:
+        """One line, with the first reason if any block is not fused."""
+        fused, unfused = [b for b in self.blocks if b.fused], [b for b in self.blocks if not b.fused]
+        where = f" on {' and '.join(sorted({block.backend for block in fused}))}" if fused else ""
+        why = f"; {unfused[0].name} is not: {unfused[0].reason}" if unfused else ""
+        return f"{len(fused)} of {len(self.blocks)} blocks fused{where}{why}"
+
+    def __str__(self) -> str:
+        rows = [("blocks", "back end", "fused")]
+        for (_, backend, reason), group in itertools.groupby(
+            self.blocks, lambda b: (_stem(b.name), b.backend, b.reason)
+        ):
+            names = [block.name for block in group]
+            name = names[0] if len(names) == 1 else f"{names[0]}-{names[-1].removeprefix(_stem(names[-1]))}"
+            rows.append((name, backend, "yes" if reason is None else f"no: {reason}"))
+        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        lines = [f"{name:{widths[0]}}  {backend:{widths[1]}}  {fused}" for name, backend, fused in rows]
+        return "\n".join(
+            [f"{self.trainable:,} of {self.total:,} parameters train ({self.trainable / self.total:.2%})", *lines]
+        )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+$", "", name)
+
+
+def _report(
+    block: Block, holder: Holder, outcomes: list[Outcome], seen: Tensor | None, dtype: torch.dtype | None
+) -> BlockReport:
+    reasons = [outcome.reason for outcome in outcomes if outcome.reason]
+    if outcomes and not reasons:
+        return BlockReport(block.path, str(outcomes[0].backend), True)
+    if block.module not in holder.adapted_blocks:
+        return BlockReport(block.path, "torch", False, "it has no adapter")
+    if seen is None or dtype is None:
+        return BlockReport(block.path, "none", False, "these inputs do not reach it")
+    backend = backends.choose(holder.op, None, seen.device, dtype) if holder.switch.on else "torch"
+    reason = reasons[0] if reasons else holder.adapted_blocks[block.module] or "its forward has been replaced"
+    return BlockReport(block.path, backend, False, reason)
+
+
+def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
+    """Calls the model once with these inputs, and reports on each block.
+
+    It changes nothing: random states, buffers and any cache among the inputs stay as they were.
+    """
+    model, (root, holder) = unwrap(model), require_holder(model)
+    blocks, buffers = find_blocks(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
+    kwargs = {
+        name: copy.deepcopy(value) if hasattr(value, "get_seq_length") else value for name, value in kwargs.items()
+    }
+    inputs: dict[nn.Module, tuple[Tensor, torch.dtype]] = {}
+
+    def note_input(block: nn.Module, given: tuple[object, ...], named: dict[str, object]) -> None:
+        x = next(value for value in (*given, *named.values()) if isinstance(value, Tensor))
+        inputs[block] = x.new_empty(0), checks.autocast_dtype(x) or x.dtype
+
+    hooks = [block.module.register_forward_pre_hook(note_input, with_kwargs=True) for block in blocks]
+    outcomes: dict[nn.Module, list[Outcome]] = {}
+    gpus = {parameter.device.index for parameter in root.parameters() if parameter.is_cuda}
+    listener.outcomes = outcomes
+    try:
+        with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
+            model(*args, **kwargs)
+    finally:
+        listener.outcomes = None
+        for hook in hooks:
+            hook.remove()
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+    reports = [_report(b, holder, outcomes.get(b.module, []), *inputs.get(b.module, (None, None))) for b in blocks]
+    parameters = list(model.parameters())
+    return Report(sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters), reports)

@@ -1,0 +1,35 @@
+"""Puts the fused forward into the blocks of an adapter, with the hooks that spare them unread work."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from .blocks import unread
+from .blocks.fused import Adapters, FusedBlock, description_for
+from .family import Block, module_at
+from .holder import Holder
+
+
+def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, Adapters] | None = None) -> None:
+    last: dict[str, tuple[Block, FusedBlock]] = {}
+    for block in blocks:
+        if description_for(block) is None:
+            holder.adapted_blocks[block.module] = "its family has no layout"
+            continue
+        fused = FusedBlock(block, holder.switch, holder.op, adapters[block.module] if adapters else None)
+        if "forward" not in vars(fused.host):
+            holder.override(fused.host, "forward", fused.forward)
+            last[block.tower] = block, fused
+    for block, fused in last.values():
+        if reader := unread.Reader.of(block):
+            fused.is_last = True
+            holder.hooks.append(reader.ancestors[0].register_forward_pre_hook(reader.announce, with_kwargs=True))
+
+
+def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:
+    """For the towers that have an adapter. The others then keep nothing for a backward pass."""
+    for block in blocks:
+        path = block.family.embeddings if block.layer == 0 and block.module in holder.adapted_blocks else None
+        found = [module for ancestor in block.ancestors if path and (module := module_at(ancestor, path)) is not None]
+        if found:
+            holder.hooks.append(found[-1].register_forward_hook(unread.require_gradient))
