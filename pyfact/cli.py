@@ -58,7 +58,7 @@ def finetune(
     frame_temperature: Annotated[float, Option(help="Lower values favour the best frames more.")] = 1.0,
     rerank: Annotated[int, Option(help="Candidates per caption that the matching head reranks.")] = 16,
     preset: Annotated[str | None, Option(help="vtab: the FacT paper's settings.")] = None,
-    precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.")] = "auto",
+    precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU or CPU that has it.")] = "auto",
     shard: Annotated[bool, Option("--shard", help="With several processes, use FSDP2 instead of DDP.")] = False,
     seed: int = 0,
     out: Annotated[Path, Option(help="Gets the adapter, metrics.json and curves.png.")] = Path("runs/finetune"),

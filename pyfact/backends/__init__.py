@@ -1,6 +1,6 @@
 """The choice between back ends, with the reason whenever one declines a call.
 
-A back end is a module of this package with `why_not(variant, device, dtype)` and `create(variant)`, and a line in VARIANTS.
+A back end is a module here with `why_not(variant, device, dtype)` and `create(variant)`, and a line in VARIANTS.
 """
 
 import functools

@@ -41,7 +41,8 @@ def side_by_side(weights: Sequence[Tensor]) -> list[Band]:
 class Update(NamedTuple, Generic[T]):
     """Any format, in the one form that the kernels take: t_a = z_a down_a, h = t core, and block b gains h_b up_b^T.
 
-    A factor is [d, rank] if all blocks share it, else [blocks, d, rank]. The core is [B, A, r1, r2]; None is the identity.
+    A factor is [d, rank] if all blocks share it, else [blocks, d, rank].
+    The core is [B, A, r1, r2]; None is the identity.
     """
 
     down: T

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from . import format as adapter_format
 from .format import AdapterError, Stored
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """Gathers a tensor that FSDP has sharded."""
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
@@ -46,7 +45,7 @@ def save_adapter(
     folder: str | os.PathLike[str],
     *,
     labels: Sequence[str] | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> None:
     """Writes the adapter, the head and their description, all or nothing. Other files in the folder stay.
 

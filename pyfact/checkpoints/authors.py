@@ -4,7 +4,6 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +82,7 @@ def _uniadapter(state: dict[str, Tensor], model: nn.Module, scale: float) -> Sto
 
 def _read(file: str | os.PathLike[str]) -> dict[str, Tensor]:
     try:
-        loaded: Any = torch.load(file, map_location="cpu", weights_only=True)
+        loaded: object = torch.load(file, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:

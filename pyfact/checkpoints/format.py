@@ -5,10 +5,11 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +26,8 @@ MAX_DESCRIPTION_BYTES = 16 * 2**20
 METHODS: dict[str, Callable[..., Config]] = {"fact": FacTConfig, "uniadapter": UniAdapterConfig}
 _TENSOR_FILE = re.compile(r"adapter-[0-9a-f]{8}\.safetensors")
 
+Kind = TypeVar("Kind")
+
 
 class AdapterError(ValueError):
     """An adapter or checkpoint that cannot be used. The model has not been changed."""
@@ -40,7 +43,7 @@ class Stored:
     base_model: str | None = None
     base_sample: list[float] | None = None
     labels: list[str] | None = None
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, object] = field(default_factory=dict)
     damaged: bool = False  # reported after the names and shapes, whose faults say more
 
 
@@ -101,13 +104,18 @@ def _locator(source: str | os.PathLike[str]) -> Callable[[str], Path]:
     return download
 
 
-def _field(description: dict[str, Any], name: str, kind: type, item: Any = None, optional: bool = False) -> Any:
+def _field(description: Mapping[str, object], name: str, kind: type[Kind], item: type | UnionType = object) -> Kind:
     value = description.get(name)
-    if value is None and optional:
-        return None
-    if not isinstance(value, kind) or (item and not all(isinstance(entry, item) for entry in value)):  # type: ignore[attr-defined]
+    entries = value if isinstance(value, list) else []
+    if not isinstance(value, kind) or not all(isinstance(entry, item) for entry in entries):
         raise ValueError(f"its {name!r} is missing or of the wrong type")
     return value
+
+
+def _optional(
+    description: Mapping[str, object], name: str, kind: type[Kind], item: type | UnionType = object
+) -> Kind | None:
+    return None if description.get(name) is None else _field(description, name, kind, item)
 
 
 def _read_description(file: Path) -> tuple[Stored, str]:
@@ -129,10 +137,10 @@ def _read_description(file: Path) -> tuple[Stored, str]:
         METHODS[method](**_field(description, "config", dict)),
         {},
         _field(description, "families", list, str),
-        _field(description, "base_model", str, optional=True),
-        _field(description, "base_sample", list, int | float, optional=True),
-        _field(description, "labels", list, str, optional=True),
-        _field(description, "metadata", dict, optional=True) or {},
+        _optional(description, "base_model", str),
+        _optional(description, "base_sample", list, int | float),
+        _optional(description, "labels", list, str),
+        _optional(description, "metadata", dict) or {},
     ), name
 
 

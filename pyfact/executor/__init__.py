@@ -1,4 +1,4 @@
-"""Runs a chain of back-end calls as one autograd node. A public op is a chain of one; a fused block has up to twelve."""
+"""Runs a chain of back-end calls as one autograd node. A public op is a chain of one; a fused block is longer."""
 
 from .program import Program, Value, run
 

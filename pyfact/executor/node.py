@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from .plan import Plan, to_text
+from .plan import Plan, to_plain, to_text
 from .schedule import Schedule, schedule_for
 
 _library = torch.library.Library("pyfact", "DEF")
@@ -73,21 +73,25 @@ class _Wiring(NamedTuple):
     added_input: int | None  # one that needs a gradient
 
 
-@functools.lru_cache(1024)
-def _cached_wiring(plan: Plan) -> _Wiring:
-    text = to_text(plan)
+def _wiring_of(plain: object) -> _Wiring:
+    text = to_text(plain)
     schedule = schedule_for(text)
     positions = {slot: position for position, slot in enumerate(schedule.inputs + schedule.returned)}
     saved, graded = (tuple(positions[slot] for slot in slots) for slots in (schedule.saved, schedule.graded))
     added = schedule.added_input
     return _Wiring(
-        text, len(plan.outputs), saved, graded, added.position if added and added in schedule.wanted else None
+        text, len(schedule.plan.outputs), saved, graded, added.position if added and added in schedule.wanted else None
     )
 
 
+@functools.lru_cache(1024)
+def _cached_wiring(plan: Plan) -> _Wiring:
+    return _wiring_of(to_plain(plan))
+
+
 @torch.compiler.assume_constant_result
-def _wiring(plan: Plan) -> tuple[str, int, tuple[int, ...], tuple[int, ...], int | None]:
-    return tuple(_cached_wiring(plan))  # type: ignore[return-value]
+def _constant_wiring(plain: object) -> tuple[str, int, tuple[int, ...], tuple[int, ...], int | None]:
+    return (*_wiring_of(plain),)
 
 
 def _differentiable_grads(
@@ -146,5 +150,5 @@ class _Node(torch.autograd.Function):
 
 def run_plan(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
     """The plan's outputs. The last of them must be the last step's."""
-    wiring = _Wiring(*_wiring(plan))
+    wiring = _Wiring(*_constant_wiring(to_plain(plan))) if torch.compiler.is_compiling() else _cached_wiring(plan)
     return _Node.apply(wiring, *inputs) if any(plan.trained) else forward_op(wiring.text, inputs)

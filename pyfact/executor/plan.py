@@ -47,7 +47,8 @@ def _replaced(field: object, replace: Callable[..., object]) -> object:
         # The compiler may have made a size or a number symbolic, and a plan holds only constants.
         return guard_scalar(field) if isinstance(field, int | float) and torch.compiler.is_compiling() else field
     entries = [entry if entry is None else _replaced(entry, replace) for entry in field]
-    return tuple(entries) if type(field) is tuple else type(field)(*entries)
+    record: Callable[..., object] = type(field)
+    return tuple(entries) if record is tuple else record(*entries)
 
 
 def with_operands(call: Call[Value] | Call[Slot], replace: Callable[..., T]) -> Call[T]:
@@ -61,10 +62,11 @@ def operands(call: Call[Slot]) -> list[Slot]:
     return found
 
 
-def _to_json(field: object) -> object:
+def to_plain(field: object) -> object:
+    """Each record as a plain tuple that starts with its kind: the only form that the compiler passes as a constant."""
     if isinstance(field, tuple):
-        return [type(field).__name__, *map(_to_json, field)]
-    return ["dtype", str(field).removeprefix("torch.")] if isinstance(field, torch.dtype) else field
+        return (type(field).__name__, *[to_plain(entry) for entry in field])
+    return ("dtype", str(field).removeprefix("torch.")) if isinstance(field, torch.dtype) else field
 
 
 def _from_json(field: object) -> object:
@@ -80,8 +82,8 @@ def _from_json(field: object) -> object:
     )
 
 
-def to_text(plan: Plan) -> str:
-    return json.dumps(_to_json(plan), separators=(",", ":"))
+def to_text(plain: object) -> str:
+    return json.dumps(plain, separators=(",", ":"))
 
 
 def from_text(text: str) -> Plan:

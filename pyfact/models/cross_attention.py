@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn.fact import attend
+
+if TYPE_CHECKING:
+    from transformers.models.blip.modeling_blip_text import BlipTextModel, BlipTextSelfAttention
 
 
 @dataclass(eq=False)
@@ -25,7 +28,9 @@ def mask_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask.bool(), torch.finfo(dtype).min)[:, None, None]
 
 
-def _folded(attention: Any, q: Tensor, states: Tensor, context: Context, weights: Tensor, dropout: float) -> Tensor:
+def _folded(
+    attention: "BlipTextSelfAttention", q: Tensor, states: Tensor, context: Context, weights: Tensor, dropout: float
+) -> Tensor:
     """softmax(a_j q.K0_j / sqrt(dh)) (a_j V0_j) + bv, with K0 and V0 projected once for all captions."""
     # A row of zeros yields the bias of each projection, whatever adapters it carries.
     padded, heads = F.pad(states[0], (0, 0, 0, 1)), attention.num_attention_heads
@@ -48,14 +53,15 @@ def _folded(attention: Any, q: Tensor, states: Tensor, context: Context, weights
 class _CrossAttention:
     """Stands in for the attention's forward. A call without a `Context` goes to the stock code."""
 
-    attention: Any
+    attention: "BlipTextSelfAttention"
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, hidden_states: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
         attention = self.attention
         contexts = [value for value in kwargs.values() if isinstance(value, Context)]
         if not contexts:
             return type(attention).forward(attention, hidden_states, *args, **kwargs)
         context, states, q = contexts[0], kwargs["encoder_hidden_states"], attention.query(hidden_states)
+        assert isinstance(states, Tensor)
         dropout = attention.dropout.p if attention.training else 0.0
         if context.token_weights is not None:
             return _folded(attention, q, states, context, context.token_weights, dropout), None
@@ -64,13 +70,15 @@ class _CrossAttention:
         return attend(q, k, v, heads=attention.num_attention_heads, dropout=dropout, mask=bias), None
 
 
-def accept_contexts(text_model: Any) -> None:
+def accept_contexts(text_model: "BlipTextModel") -> None:
     for layer in text_model.encoder.layer:
         attention = layer.crossattention.self
         vars(attention).setdefault("forward", _CrossAttention(attention).forward)
 
 
-def run_layers(text_model: Any, input_ids: Tensor, allowed: Tensor, states: Tensor, context: Context) -> Tensor:
+def run_layers(
+    text_model: "BlipTextModel", input_ids: Tensor, allowed: Tensor, states: Tensor, context: Context
+) -> Tensor:
     """BLIP's text layers over attended states. `allowed` is [batch, 1 or tokens, tokens], for self-attention."""
     hidden = text_model.embeddings(input_ids=input_ids)
     bias = mask_bias(allowed.flatten(1), hidden.dtype).view(allowed.shape)[:, None]
@@ -80,10 +88,10 @@ def run_layers(text_model: Any, input_ids: Tensor, allowed: Tensor, states: Tens
 
 
 @contextmanager
-def masks_honoured(text_model: Any) -> Iterator[None]:
+def masks_honoured(text_model: "BlipTextModel") -> Iterator[None]:
     """Makes the stock cross-attention, with its cache, apply its mask. Not for a pass that will be recomputed."""
 
-    def pass_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def pass_mask(_: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, dict[str, object]]:
         return args, {"encoder_attention_mask": kwargs.get("attention_mask"), **kwargs}
 
     attentions = [layer.crossattention.self for layer in text_model.encoder.layer]

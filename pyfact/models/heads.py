@@ -75,7 +75,7 @@ def read_labels(model: nn.Module, paths: Mapping[str, str]) -> list[str] | None:
     count = class_count({name: model.get_submodule(path) for name, path in paths.items()})
     for owner in _owners(model, paths):
         names = find(owner, "config.id2label")
-        if names and count and sorted(map(int, names)) == list(range(count)):
+        if isinstance(names, Mapping) and count and sorted(map(int, names)) == list(range(count)):
             return [str(names[index]) for index in sorted(names, key=int)]
     return None
 
@@ -95,6 +95,6 @@ def install_heads(
             if isinstance(vars(owner).get(attribute), int):
                 setattr(owner, attribute, count)
         config = find(owner, "config")
-        if hasattr(config, "id2label"):
+        if hasattr(config, "id2label") and hasattr(config, "label2id"):
             names = labels or [f"LABEL_{index}" for index in range(count)]
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}

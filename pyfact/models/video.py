@@ -1,6 +1,6 @@
 """Clips through BLIP: frames are encoded, weighted against the text, joined, and attended to."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,10 @@ from ..nn.uniadapter import FrameAwareAttention
 from ..ops.frames import check_mask
 from ..reference import token_weights
 from .cross_attention import Context, accept_contexts, mask_bias, masks_honoured, run_layers
+
+if TYPE_CHECKING:
+    from transformers import BlipPreTrainedModel
+    from transformers.generation.utils import GenerateOutput
 
 
 class VideoOutput(NamedTuple):
@@ -39,7 +43,7 @@ class VideoBlip(nn.Module):
     """
 
     def __init__(
-        self, model: Any, *, scores: str = "cosine", temperature: float = 1.0, normalize: str = "mean"
+        self, model: "BlipPreTrainedModel", *, scores: str = "cosine", temperature: float = 1.0, normalize: str = "mean"
     ) -> None:
         super().__init__()
         if not (hasattr(model, "vision_model") and hasattr(model, "text_encoder")):
@@ -52,7 +56,7 @@ class VideoBlip(nn.Module):
             raise ValueError(
                 f"the encoders' CLS tokens are {widths[0]} and {widths[1]} wide, so they cannot be compared"
             )
-        self.model: Any = model
+        self.model: BlipPreTrainedModel = model
         self.scores, self.attention = scores, FrameAwareAttention(temperature, normalize)
         accept_contexts(model.text_encoder)
         if hasattr(model, "text_decoder"):
@@ -167,8 +171,8 @@ class VideoBlip(nn.Module):
         frame_mask: Tensor | None = None,
         *,
         return_weights: bool = False,
-        **options: Any,
-    ) -> Any:
+        **options: object,
+    ) -> "GenerateOutput | Tensor | tuple[GenerateOutput | Tensor, Tensor]":
         """The answers' token ids. `options` go to transformers' `generate`."""
         model = self.model
         if not hasattr(model, "text_decoder"):

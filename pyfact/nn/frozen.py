@@ -1,4 +1,4 @@
-"""A frozen weight: whatever can compute x W^T + b. The kernels read a dense one; any other is a module that is called."""
+"""A frozen weight: whatever can compute x W^T + b. The kernels read a dense one; any other is called as a module."""
 
 from dataclasses import dataclass
 

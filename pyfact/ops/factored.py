@@ -45,13 +45,14 @@ def factored_linear(
     """The caller has checked the arguments."""
     keep = draw_mask(updates[0], bands, rows_in(x), strength.dropout) if strength.dropout else None
 
-    def linear(rows: Tensor, offsets: Tensor | None, adapted: Adaptation[Value] | None) -> Tensor:
+    # The compiler cannot evaluate a generic annotation, so these are quoted.
+    def linear(rows: Tensor, offsets: Tensor | None, adapted: "Adaptation[Value] | None") -> Tensor:
         return run(LinearCall(x, (rows,), (offsets,), dtype, dtype, adapted), backend)[0]
 
     if len(updates) == 1:
         return linear(weight, bias, adaptation(updates[0], bands, strength, keep))
 
-    def part(start: int, end: int, adapted: Adaptation[Value] | None) -> list[Tensor]:
+    def part(start: int, end: int, adapted: "Adaptation[Value] | None") -> "list[Tensor]":
         return [linear(weight[start:end], None if bias is None else bias[start:end], adapted)] if start < end else []
 
     parts, done = [], 0

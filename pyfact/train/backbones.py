@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from torchvision.ops import StochasticDepth
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..models.family import PreNorm, find_blocks
 from .images import IMAGENET, Preprocess
@@ -26,7 +26,7 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(before)
 
 
-def load_pretrained(class_name: str, name: str, new: tuple[str, ...], **options: Any) -> Any:
+def load_pretrained(class_name: str, name: str, new: tuple[str, ...], **options: object) -> PreTrainedModel:
     """Only the modules in `new` may be absent from the checkpoint."""
     with quietly():
         model, report = getattr(transformers, class_name).from_pretrained(
@@ -40,11 +40,11 @@ def load_pretrained(class_name: str, name: str, new: tuple[str, ...], **options:
     return model
 
 
-def vision_config(model: Any) -> Any:
+def vision_config(model: PreTrainedModel) -> PreTrainedConfig:
     return getattr(model.config, "vision_config", model.config)
 
 
-def preprocess_for(model: Any, settings: Settings) -> Preprocess:
+def preprocess_for(model: PreTrainedModel, settings: Settings) -> Preprocess:
     """The model's own statistics and size. A folder without a preprocessor config gets ImageNet's statistics."""
     try:
         card = transformers.ImageProcessingMixin.get_image_processor_dict(settings.model)[0]

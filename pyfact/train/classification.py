@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .backbones import add_drop_path, load_pretrained, preprocess_for, vision_config
 from .images import Preprocess
@@ -18,18 +18,20 @@ DEFAULTS = {"model": "facebook/dinov2-small", "method": "tt", "lr": 3e-3}
 DIGIT_PATCHES = 4  # the digits are 8 pixels wide, so more patches add little but time
 
 
-def load_classifier(name: str, classes: Sequence[str]) -> Any:
+def load_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
     return load_pretrained("AutoModelForImageClassification", name, ("classifier",), id2label=dict(enumerate(classes)))
 
 
-def logits_of(model: Any, pixels: Tensor) -> Tensor:
+def logits_of(model: PreTrainedModel, pixels: Tensor) -> Tensor:
     resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     needs = resizes or model.config.model_type == "clip"
     return model(pixel_values=pixels, **({"interpolate_pos_encoding": True} if needs else {})).logits
 
 
-class Classification(Task):
-    def __init__(self, model: Any, preprocess: Preprocess, data: Labelled) -> None:
+class Classification(Task[Example]):
+    kind = "classification"
+
+    def __init__(self, model: PreTrainedModel, preprocess: Preprocess, data: Labelled) -> None:
         super().__init__()
         self.model, self.preprocess, self.train_set, self.test_set = model, preprocess, data.train, data.test
         self.index_of = {label: index for index, label in enumerate(data.classes)}
@@ -46,8 +48,8 @@ class Classification(Task):
     def correct(self, batch: dict[str, Tensor]) -> list[bool]:
         return (logits_of(self.model, batch["pixels"]).argmax(1) == batch["labels"]).tolist()
 
-    def evaluate(self, runner: Runner) -> Metrics:
-        return {"accuracy": sum(runner.map("correct", self.test_set)) / len(self.test_set)}
+    def evaluate(self, runner: Runner[Example]) -> Metrics:
+        return {"accuracy": sum(runner.map(self.correct, self.test_set)) / len(self.test_set)}
 
 
 def classification_task(settings: Settings, data: Labelled) -> Classification:

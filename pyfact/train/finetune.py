@@ -6,9 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from accelerate import Accelerator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -18,8 +16,8 @@ from ..checkpoints.format import DESCRIPTION
 from ..models.lifecycle import apply, is_sharded
 from . import classification, language, rows
 from .images import open_image
-from .labelled import Labelled, load_labelled
-from .loop import Metrics, backend_in_use, fit, make_accelerator
+from .labelled import Example, Labelled, load_labelled
+from .loop import Metrics, backend_in_use, fit, make_accelerator, precision_in_use
 from .progress_file import ProgressFile
 from .settings import Settings
 
@@ -27,7 +25,7 @@ METRICS, CURVES, PROGRESS, EXAMPLE = "metrics.json", "curves.png", "progress.pt"
 _NOT_SCORES = ("epoch", "loss", "images_per_second")
 
 
-def write_json(file: Path, content: Any) -> None:
+def write_json(file: Path, content: object) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n")
@@ -50,7 +48,7 @@ def plot_curves(history: Sequence[Metrics], file: Path) -> None:
         figure.savefig(draft, format="png", dpi=120)
 
 
-def _claim(out: Path, settings: Settings, examples: Sequence[Any], overwrite: bool) -> ProgressFile:
+def _claim(out: Path, settings: Settings, examples: Sequence[Example | rows.Row], overwrite: bool) -> ProgressFile:
     """Refuses a folder that holds another run, before any time is spent."""
     listing = [[str(part) for part in example[:3] if isinstance(part, str | Path)] for example in examples]
     progress = ProgressFile(
@@ -65,7 +63,7 @@ def _claim(out: Path, settings: Settings, examples: Sequence[Any], overwrite: bo
     return progress
 
 
-def recorded(settings: Settings) -> dict[str, Any]:
+def recorded(settings: Settings) -> dict[str, object]:
     """The settings as they are stored: a local model by its full path, so that `predict` finds it from anywhere."""
     folder = Path(str(settings.model))
     return asdict(settings) | ({"model": str(folder.resolve())} if folder.is_dir() else {})
@@ -78,23 +76,23 @@ def finetune(
     overwrite: bool = False,
     data: Labelled | None = None,
     evaluate_each_epoch: bool = True,
-) -> dict[str, Any]:
-    """Trains, evaluates, and writes the adapter, the metrics and the curves. A killed run goes on where it stopped."""
+) -> Metrics:
+    """Trains, writes the adapter, the metrics and the curves, and returns the scores. A killed run resumes."""
     is_table = data is None and Path(settings.data).suffix.lower() in rows.SUFFIXES
     settings = settings.with_defaults(**(language if is_table else classification).DEFAULTS)
     settings.adapter_config()
     accelerator = make_accelerator(settings.precision)
     backend_in_use(accelerator, settings)
-    task: Any
+    task: language.LanguageTask | classification.Classification
     if is_table:
         train, test = rows.load_rows(settings.data, settings.eval_data)
         progress = _claim(out, settings, train + test, overwrite)
         task = (language.Retrieval if train[0].answer is None else language.Questions)(settings, train, test)
-        kind, heads = task.kind, task.heads
+        heads = task.heads
     else:
         data = data or load_labelled(settings.data, settings.eval_data)
         progress = _claim(out, settings, data.train + data.test, overwrite)
-        task, kind, heads = classification.classification_task(settings, data), "classification", None
+        task, heads = classification.classification_task(settings, data), None
     apply(task.model, settings.adapter_config(heads))
     trainable = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
     accelerator.print(
@@ -105,27 +103,23 @@ def finetune(
     accelerator.wait_for_everyone()
     history = fit(accelerator, task, settings, progress_file=progress, evaluate_each_epoch=evaluate_each_epoch)
 
-    record = {"task": kind, "settings": recorded(settings), "preprocess": asdict(task.preprocess)}
+    record = {"task": task.kind, "settings": recorded(settings), "preprocess": asdict(task.preprocess)}
     scores = {name: value for name, value in history[-1].items() if name not in _NOT_SCORES}
-    metrics = scores | {"trainable_parameters": trainable, "backend": backend_in_use(accelerator, settings)}
-    metrics["processes"] = accelerator.num_processes
-    metrics |= {
+    facts = {
+        "trainable_parameters": trainable,
+        "backend": backend_in_use(accelerator, settings),
+        "precision": precision_in_use(accelerator),
+        "processes": accelerator.num_processes,
         "train_examples": len(task.train_set),
         "test_examples": len(task.test_set),
-        **record,
-        "history": history,
     }
-    _write(accelerator, task, out, record, metrics)
-    return metrics
-
-
-def _write(accelerator: Accelerator, task: Any, out: Path, record: dict[str, Any], metrics: dict[str, Any]) -> None:
     if accelerator.is_main_process or is_sharded(task):
         save_adapter(task.model, out, metadata=record)
     if accelerator.is_main_process:
-        if record["settings"]["data"] == "digits":  # so that `predict` has a file to try
-            open_image(task.test_set[-1][0]).save(out / EXAMPLE)
-        plot_curves(metrics["history"], out / CURVES)
-        write_json(out / METRICS, metrics)
+        if data is not None and settings.data == "digits":  # so that `predict` has a file to try
+            open_image(data.test[-1][0]).save(out / EXAMPLE)
+        plot_curves(history, out / CURVES)
+        write_json(out / METRICS, {**scores, **facts, **record, "history": history})
         (out / PROGRESS).unlink(missing_ok=True)
     accelerator.wait_for_everyone()
+    return scores

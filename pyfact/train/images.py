@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ def is_visible(path: Path) -> bool:
     return not path.name.startswith(".") and path.name != "__MACOSX"
 
 
-def natural_order(name: object) -> list[Any]:
+def natural_order(name: object) -> list[int | str]:
     """Sorts frame2 before frame10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
+from PIL.Image import Image
 from torch import Tensor
 
 from ..models.video import VideoBlip
@@ -32,8 +32,7 @@ def normalized_answer(answer: str) -> str:
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words or answer.split())
 
 
-class LanguageTask(Task):
-    kind: str
+class LanguageTask(Task[Row]):
     model_class: str
     heads: tuple[str, ...] = ()
 
@@ -50,7 +49,7 @@ class LanguageTask(Task):
         self.check_lengths([*train, *test])
 
     @property
-    def model(self) -> Any:  # type: ignore[override]
+    def model(self) -> transformers.PreTrainedModel:  # type: ignore[override]
         return self.video.model
 
     def check_lengths(self, rows: Sequence[Row]) -> None:
@@ -66,7 +65,7 @@ class LanguageTask(Task):
         tokens = self.tokenizer(list(texts), padding=True, return_tensors="pt", split_special_tokens=True)
         return {"input_ids": tokens["input_ids"], "attention_mask": tokens["attention_mask"]}
 
-    def frames_of(self, row: Row) -> list[Any]:
+    def frames_of(self, row: Row) -> list[Image]:
         try:
             return read_frames(row.media, self.settings.frames, self.preprocess)
         except ValueError as error:
@@ -97,18 +96,18 @@ class Questions(LanguageTask):
             zip(self.tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True), weights.tolist(), strict=True)
         )
 
-    def evaluate(self, runner: Runner) -> Metrics:
-        return self.score(runner.map("answer", self.test_set))
+    def evaluate(self, runner: Runner[Row]) -> Metrics:
+        return self.score(runner.map(self.answer, self.test_set))
 
     def score(self, answers: Sequence[Answer]) -> Metrics:
         # The tokenizer drops accents and case, so the expected answer takes the same route.
-        ids = self.tokenize([row.answer for row in self.test_set])["input_ids"]
+        ids = self.tokenize([row.answer or "" for row in self.test_set])["input_ids"]
         pairs = zip(answers, self.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
         hits = [bool(wanted) and normalized_answer(given) == normalized_answer(wanted) for (given, _), wanted in pairs]
         return {"accuracy": sum(hits) / len(hits)}
 
 
-def _same(values: Sequence[Any]) -> Tensor:
+def _same(values: Sequence[object]) -> Tensor:
     return torch.tensor([[a == b for b in values] for a in values])
 
 
@@ -168,7 +167,7 @@ class Retrieval(LanguageTask):
         logits = torch.cat([part.logits for part in parts if part.logits is not None])
         return logits.float().softmax(1)[:, 1].cpu(), torch.cat([part.frame_weights for part in parts]).cpu()
 
-    def evaluate(self, runner: Runner) -> Metrics:
+    def evaluate(self, runner: Runner[Row]) -> Metrics:
         """Ranks all media by similarity, then reranks each caption's best with the matching head."""
         media = list({row.media: row for row in self.test_set}.values())
         captions = list(dict.fromkeys(row.text.casefold() for row in self.test_set))
@@ -178,16 +177,18 @@ class Retrieval(LanguageTask):
             relevant[lines[row.text.casefold()], columns[row.media]] = True
         size = runner.batch_size
         encoded = [
-            runner.call("text_vectors", self.tokenize(captions[i : i + size])) for i in range(0, len(captions), size)
+            runner.call(self.text_vectors, self.tokenize(captions[i : i + size])) for i in range(0, len(captions), size)
         ]
         text_cls, texts = (torch.cat(part) for part in zip(*encoded, strict=True))
-        scores = texts @ torch.stack([vector.clone() for vector in runner.map("clip_vectors", media)]).T
+        scores = texts @ torch.stack([vector.clone() for vector in runner.map(self.clip_vectors, media)]).T
         best = scores.topk(min(self.settings.rerank, len(media)), 1).indices
         # Clips are encoded again one at a time: the tokens of all of them would not fit in memory.
         for column in best.unique().tolist():
             askers = (best == column).any(1).nonzero()[:, 0]
             tokens = self.tokenize([captions[i] for i in askers])
-            scores[askers, column] += runner.call("match", self.collate([media[column]]), tokens, text_cls[askers])[0]
+            scores[askers, column] += runner.call(self.match, self.collate([media[column]]), tokens, text_cls[askers])[
+                0
+            ]
         recall = recall_at(scores, relevant)
         return recall | {"accuracy": recall["R@1"]}
 

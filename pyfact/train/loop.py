@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -11,54 +11,68 @@ from accelerate.utils import gather_object, send_to_device
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 
 from .. import backends
+from ..backends import processor
+from ..models.explain import explain
 from ..models.family import find_blocks
 from ..models.lifecycle import is_sharded
+from .images import Preprocess
 from .progress_file import ProgressFile
 from .settings import Settings
 
 Metrics = dict[str, float]
+Example = TypeVar("Example")
+Result = TypeVar("Result")
 
 
-class Task(nn.Module):
+class Task(nn.Module, Generic[Example]):
     """A model with its data. Every step goes through `forward`, where DDP, FSDP and autocast hook in."""
 
-    model: Any
-    train_set: Sequence[Any]
-    test_set: Sequence[Any]
+    kind: str
+    model: PreTrainedModel
+    preprocess: Preprocess
+    train_set: Sequence[Example]
+    test_set: Sequence[Example]
 
-    def forward(self, step: str, *args: Any) -> Any:
+    def forward(self, step: str, *args: object) -> object:
         return getattr(self, step)(*args)
 
-    def collate(self, examples: Sequence[Any]) -> dict[str, Tensor]:
+    def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def loss(self, batch: dict[str, Tensor]) -> Tensor:
         """The mean over the batch's examples."""
         raise NotImplementedError
 
-    def evaluate(self, runner: "Runner") -> Metrics:
+    def evaluate(self, runner: "Runner[Example]") -> Metrics:
         raise NotImplementedError
 
 
+def has_native_bf16() -> bool:
+    """Whether the device that a run takes multiplies bf16 in hardware. Elsewhere fp32 is as fast, or faster."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return not torch.accelerator.is_available() and processor.is_native(torch.bfloat16)
+
+
 def make_accelerator(precision: str = "auto") -> Accelerator:
-    """bf16 is many times slower on a CPU without native support, so only a GPU gets it unasked."""
-    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = precision == "bf16" or (precision == "auto" and native)
+    bf16 = precision == "bf16" or (precision == "auto" and has_native_bf16())
     return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="bf16" if bf16 else "no")
 
 
-class Runner:
+class Runner(Generic[Example]):
     """Calls a task's steps on its device."""
 
-    def __init__(self, accelerator: Accelerator, task: Task, wrapped: nn.Module, batch_size: int) -> None:
+    def __init__(self, accelerator: Accelerator, task: Task[Example], wrapped: nn.Module, batch_size: int) -> None:
         self.accelerator, self.task, self.wrapped, self.batch_size = accelerator, task, wrapped, batch_size
 
-    def batches(self, examples: Sequence[Any], groups: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
+    def batches(self, examples: Sequence[Example], groups: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
         device = self.accelerator.device
-        loader: DataLoader[Any] = DataLoader(
+        loader: DataLoader[Example] = DataLoader(
             examples,  # type: ignore[arg-type]
             batch_sampler=[list(group) for group in groups],
             collate_fn=self.task.collate,
@@ -68,11 +82,12 @@ class Runner:
         return (send_to_device(batch, device) for batch in loader)
 
     @torch.no_grad()
-    def call(self, step: str, *args: Any) -> Any:
+    def call(self, step: Callable[..., Result], *args: object) -> Result:
+        """`step` is a method of the task."""
         with self.accelerator.autocast():
-            return self.task(step, *send_to_device(args, self.accelerator.device))
+            return self.task(step.__name__, *send_to_device(args, self.accelerator.device))
 
-    def map(self, step: str, examples: Sequence[Any]) -> list[Any]:
+    def map(self, step: Callable[..., Iterable[Result]], examples: Sequence[Example]) -> list[Result]:
         """One result per example, on every process. Shards must move in step, so then each process does all."""
         groups = _groups(range(len(examples)), self.batch_size)
         split = not is_sharded(self.task)
@@ -103,7 +118,18 @@ def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
     )
 
 
-def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[nn.Module, Any]:
+def precision_in_use(accelerator: Accelerator) -> str:
+    return "bf16" if accelerator.mixed_precision == "bf16" else "fp32"
+
+
+def what_runs(runner: Runner[Example]) -> str:
+    """`explain`'s one line, for a training step. Every process calls this, since shards move in step."""
+    batch = next(runner.batches(runner.task.train_set, [[0]]))
+    with runner.accelerator.autocast():
+        return f"{explain(runner.task.train(), 'loss', batch).summary()}; {precision_in_use(runner.accelerator)}"
+
+
+def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
     if accelerator.mixed_precision == "bf16":  # autocast would otherwise copy each frozen weight on every step
         for block in find_blocks(task):
             for layer in block.module.modules():
@@ -122,7 +148,7 @@ def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[
 
 
 def _train_epoch(
-    runner: Runner, optimizer: Any, settings: Settings, epoch: int, advance: Callable[[int], None]
+    runner: Runner, optimizer: Optimizer, settings: Settings, epoch: int, advance: Callable[[int], None]
 ) -> float:
     accelerator, examples = runner.accelerator, runner.task.train_set
     rank, world = accelerator.process_index, accelerator.num_processes
@@ -160,6 +186,8 @@ def fit(
     wrapped, optimizer = _prepare(accelerator, task, settings)
     runner = Runner(accelerator, task, wrapped, settings.batch_size)
     history = progress_file.restore(task, optimizer) if progress_file else []
+    if not quiet:
+        accelerator.print(what_runs(runner))
     quiet, backend = quiet or not accelerator.is_main_process, backend_in_use(accelerator, settings)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, disable=quiet) as progress:

@@ -3,11 +3,12 @@
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 
 from ..checkpoints.adapter import whole
 from ..checkpoints.files import replacing
@@ -28,23 +29,30 @@ def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+class _Saved(TypedDict):
+    identity: str
+    history: list[dict[str, float]]
+    parameters: list[Tensor]
+    optimizer: list[dict[str, Tensor]]
+
+
 @dataclass
 class ProgressFile:
     path: Path
     identity: str  # of the settings and the data: another run's progress is never taken up
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> _Saved | None:
         try:
             saved = torch.load(self.path, map_location="cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError):
             return None
-        return saved if isinstance(saved, dict) and saved.get("identity") == self.identity else None
+        return cast(_Saved, saved) if isinstance(saved, dict) and saved.get("identity") == self.identity else None
 
     def resumable(self) -> bool:
         return self._read() is not None
 
     @torch.no_grad()
-    def restore(self, model: nn.Module, optimizer: Any) -> list[dict[str, float]]:
+    def restore(self, model: nn.Module, optimizer: Optimizer) -> list[dict[str, float]]:
         saved = self._read()
         if saved is None:
             return []
@@ -53,13 +61,13 @@ class ProgressFile:
             optimizer.state[parameter] = {name: _placed_like(tensor, parameter) for name, tensor in state.items()}
         return saved["history"]
 
-    def store(self, model: nn.Module, optimizer: Any, history: list[dict[str, float]], write: bool) -> None:
+    def store(self, model: nn.Module, optimizer: Optimizer, history: list[dict[str, float]], write: bool) -> None:
         """Every process calls this, since shards must be gathered; one writes."""
         for module in model.modules():
             if hasattr(module, "reshard"):  # evaluation leaves the root's parameters gathered
                 module.reshard()  # type: ignore[operator]
         parameters = _trainable(model)
-        saved = {
+        saved: _Saved = {
             "identity": self.identity,
             "history": history,
             "parameters": [whole(parameter) for parameter in parameters],

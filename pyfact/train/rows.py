@@ -6,7 +6,7 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .images import Picture
 from .labelled import HELD_OUT
@@ -41,7 +41,7 @@ def _find_header(lines: Sequence[str], file: Path) -> tuple[int, str]:
     raise ValueError(f"{file} has no header that names one of {', '.join(MEDIA_COLUMNS)}, and question or caption")
 
 
-def _csv_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _csv_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, object]]]:
     lines = text.split("\n")
     start, delimiter = _find_header(lines, file)
     reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
@@ -62,7 +62,7 @@ def _csv_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any]
         line = start + reader.line_num + 1
 
 
-def _json_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _json_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, object]]]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -75,7 +75,7 @@ def _json_records(text: str, file: Path) -> Iterator[tuple[int, Mapping[str, Any
         yield number, {_key(name): value for name, value in record.items()}
 
 
-def _row(record: Mapping[str, Any], file: Path, line: int) -> Row:
+def _row(record: Mapping[str, object], file: Path, line: int) -> Row:
     place, cells = f"{file}, line {line}", {}
     for name in (*MEDIA_COLUMNS, *_TEXT_COLUMNS):
         value = record.get(name)

@@ -1,7 +1,7 @@
 """What a run is asked to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from .. import checks
 from ..config import Config, FacTConfig, UniAdapterConfig
@@ -9,7 +9,7 @@ from ..config import Config, FacTConfig, UniAdapterConfig
 METHODS = ("tt", "tucker", "matrix_batch", "lora", "uniadapter")
 MAX_IMAGE_SIZE = 2048
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, object]] = {
     "vtab": {
         "model": "google/vit-base-patch16-224-in21k",
         "epochs": 100,
@@ -66,8 +66,11 @@ class Settings:
             if not 0 <= (getattr(self, name) or 0) < 2**32:
                 raise ValueError(f"{name.replace('_', ' ')} must be a number from 0 up, got {getattr(self, name)}")
 
-    def with_defaults(self, **defaults: Any) -> "Settings":
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+    def with_defaults(self, **defaults: object) -> "Settings":
+        return self.with_values({name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def with_values(self, values: Mapping[str, object]) -> "Settings":
+        return replace(self, **values)  # type: ignore[arg-type]
 
     def adapter_config(self, head: tuple[str, ...] | None = None) -> Config:
         scale = {} if self.scale is None else {"scale": self.scale}
@@ -78,10 +81,9 @@ class Settings:
         return FacTConfig(kind, rank, dropout=self.dropout, roles=roles, head=head, **scale)  # type: ignore[arg-type]
 
 
-def make_settings(preset: str | None = None, **given: Any) -> Settings:
+def make_settings(preset: str | None = None, **given: object) -> Settings:
     """The preset's values, overridden by those given that are not None."""
     if preset is not None:
         checks.check_choice("preset", preset, list(PRESETS))
-    return Settings(
-        **PRESETS.get(preset or "", {}) | {name: value for name, value in given.items() if value is not None}
-    )
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return Settings().with_values(PRESETS.get(preset or "", {}) | chosen)

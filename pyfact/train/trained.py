@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 import transformers
@@ -19,11 +19,19 @@ from ..models.merging import fact_layers, merge
 from .backbones import preprocess_for
 from .classification import load_classifier, logits_of
 from .images import Preprocess
-from .language import TASKS
+from .language import TASKS, LanguageTask, Questions, Retrieval
 from .rows import Row
 from .settings import Settings
 
 _BATCH = 32
+
+
+class _Record(TypedDict, total=False):
+    """What `finetune` stores with an adapter."""
+
+    task: str
+    settings: dict[str, object]
+    preprocess: dict
 
 
 class Trained:
@@ -31,15 +39,15 @@ class Trained:
 
     def __init__(self, folder: str, model: str | None = None) -> None:
         stored = adapter_format.read(folder)
-        record = stored.metadata if "preprocess" in stored.metadata else {}
+        record = cast(_Record, stored.metadata if "preprocess" in stored.metadata else {})
         self.kind = record.get("task", "classification")
-        settings = Settings(**record.get("settings", {}))
+        settings = Settings().with_values(record.get("settings", {}))
         settings = replace(settings, model=model or settings.model or stored.base_model)
         if settings.model is None:
             raise ValueError(f"{folder} does not record its backbone; name it with --model")
         preprocess = Preprocess(**record["preprocess"]) if record else None
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        self.task: Any = None
+        self.task: LanguageTask | None = None
         if self.kind == "classification":
             self.model = load_classifier(settings.model, stored.labels or ["0", "1"])
         else:
@@ -61,9 +69,10 @@ class Trained:
     @torch.no_grad()
     def read(self, media: Path, texts: Sequence[str]) -> list[tuple[str, list[float]]]:
         """For each text: its answer, or the probability that it matches; and the frame weights."""
+        assert isinstance(self.task, Questions | Retrieval)
         rows = [Row(media, text) for text in texts]
         self.task.check_lengths(rows)
-        if self.kind == "questions":
+        if isinstance(self.task, Questions):
             return self.task.answer(send_to_device(self.task.collate(rows), self.device))
         inputs = send_to_device((self.task.collate(rows[:1]), self.task.tokenize(texts)), self.device)
         probabilities, weights = self.task.match(*inputs)
@@ -71,6 +80,7 @@ class Trained:
 
     def draw(self, readings: Sequence[tuple[Path, str, str, list[float]]], file: Path) -> None:
         """One row of frames for each (media, text, result, weights)."""
+        assert self.task is not None
         columns = max(len(weights) for *_, weights in readings)
         figure = Figure(figsize=(max(5, 1.6 * columns), 2.2 * len(readings)), layout="constrained")
         for row, (media, text, result, weights) in zip(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 from .classification import DEFAULTS
 from .finetune import METRICS, finetune, recorded, write_json
@@ -47,6 +47,19 @@ GROUPS = {
 TASK_COUNT = sum(map(len, GROUPS.values()))
 
 
+class TaskResult(TypedDict):
+    accuracy: float
+    rank: int
+    scale: float
+    validation_accuracy: float
+
+
+class Summary(TypedDict):
+    tasks: Mapping[str, TaskResult]
+    groups: dict[str, float]
+    average: float
+
+
 def identify(folder_name: str) -> tuple[str, str]:
     """The group and the paper's name of a task folder."""
     plain = re.sub(r"[\W_]", "", folder_name.casefold())
@@ -82,7 +95,7 @@ def _score(settings: Settings, data: Labelled, out: Path, overwrite: bool) -> fl
 
 def run_task(
     settings: Settings, task: Path, out: Path, scales: Sequence[float], ranks: Sequence[int], overwrite: bool
-) -> dict[str, Any]:
+) -> TaskResult:
     search, final = vtab_lists(task, "train800", "val200"), vtab_lists(task, "train800val200", "test")
     settings, trials = replace(settings, data=str(task.resolve())).with_defaults(**DEFAULTS), {}
     for rank, scale in itertools.product(ranks, scales):
@@ -96,7 +109,7 @@ def run_task(
     return {"accuracy": accuracy, "rank": rank, "scale": scale, "validation_accuracy": trials[rank, scale]}
 
 
-def summarize(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def summarize(results: Mapping[str, TaskResult]) -> Summary:
     """The paper's average is the mean of the three group means, not of the 19 tasks."""
     by_group: dict[str, list[float]] = {}
     for name, result in results.items():
@@ -109,7 +122,7 @@ def summarize(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def format_table(summary: Mapping[str, Any]) -> str:
+def format_table(summary: Summary) -> str:
     lines = [f"{'task':<28}{'rank':>5}{'scale':>7}{'test %':>8}"]
     order = [task for tasks in GROUPS.values() for task in tasks]
     for group, mean in summary["groups"].items():
@@ -130,7 +143,7 @@ def format_table(summary: Mapping[str, Any]) -> str:
 
 def run_vtab(
     settings: Settings, folder: Path, out: Path, scales: Sequence[float], ranks: Sequence[int], overwrite: bool = False
-) -> dict[str, Any]:
+) -> Summary:
     for rank, scale in itertools.product(ranks, scales):
         replace(settings, rank=rank, scale=scale).adapter_config()
     names = {task: task.resolve().name for task in find_tasks(folder)}

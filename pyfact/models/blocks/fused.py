@@ -1,4 +1,4 @@
-"""Stands in for a block's forward. Whenever the executor might not do the same, the block runs unfused, and says why."""
+"""Stands in for a block's forward. If the executor might not do the same, the block runs unfused, and says why."""
 
 import inspect
 import threading

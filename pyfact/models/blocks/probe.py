@@ -5,7 +5,7 @@ and no tensor of the model. Zero or tiny weights in the model would hide a diffe
 """
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from .sublayer import Description
 
 TOLERANCE = 1e-4
 
-_verdicts: dict[Hashable, str | None] = {}
+_verdicts: dict[tuple[object, ...], str | None] = {}
 
 
 def _stand_in(module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Module]) -> nn.Module:

@@ -31,7 +31,7 @@ from .watch import is_hooked
 
 
 class Branch(NamedTuple):
-    """An adapter in parallel with the MLP. It reads the MLP's input or, as the query residual, the cross-attention's."""
+    """An adapter beside the MLP. It reads the MLP's input or, as the query residual, the cross-attention's."""
 
     adapter: UniAdapter
     modality: str
@@ -189,7 +189,8 @@ class BlockRun:
             x, prologue = self._apply(before, x), Prologue(None, "none", False)
         adapted: Adaptation[Value] | None = None
         if updates:
-            strength, bands, masks, width = bindings[0].strength(True in modes), list[Band](), [], 0
+            bands: list[Band] = []
+            strength, masks, width = bindings[0].strength(True in modes), [], 0
             for weight, (matrix, _) in zip(weights, dense, strict=True):
                 own = [] if weight.binding is None else weight.binding.bands(matrix.shape[0], width)
                 if own and strength.dropout:

@@ -92,10 +92,14 @@ class BlockCall(NamedTuple):
 class Description(Protocol):
     """One kind of block. Making one raises `Unfusable` if the block does not fit."""
 
-    sublayers: Sequence[Sublayer]
-    unnamed_dropouts: Sequence[Part]  # the description has no place for them, so they must be idle
-
     def __init__(self, block: Block) -> None: ...
+
+    @property
+    def sublayers(self) -> Sequence[Sublayer]: ...
+
+    @property
+    def unnamed_dropouts(self) -> Sequence[Part]:
+        """The description has no place for them, so they must be idle."""
 
     def read(self, args: Sequence[object], kwargs: Mapping[str, object]) -> BlockCall | str:
         """The call that the block's forward got, or why that must run itself."""

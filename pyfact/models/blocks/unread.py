@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..family import Block, class_name
+from .sublayer import Arguments
 from .watch import has_global_hooks, is_as_written, is_hooked
 
 KEPT_TOKENS = "pyfact_kept_tokens"  # a keyword that transformers hands down from the classifier to each block
@@ -71,7 +72,7 @@ class Reader:
         known = name == "pooler" or type(module) is nn.LayerNorm
         return not (known and _runs_as_written(module))
 
-    def announce(self, root: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def announce(self, root: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments | None:
         """A pre-hook of the classifier. A keyword, unlike a flag, is still there when a checkpoint is recomputed."""
         if torch.compiler.is_compiling() or has_global_hooks() or is_hooked(self.block):
             return None

@@ -47,7 +47,7 @@ def _wrappers(function: Callable[..., object]) -> Iterator[Callable[..., object]
 
 
 def is_as_written(cls: type, method: str = "forward") -> bool:
-    """Whether a method is that of the class's own source. Decorators of the class's library, and torch's, count as that."""
+    """Whether a method is that of the class's own source. Its library's decorators, and torch's, are no patch."""
     chain = list(_wrappers(getattr(cls, method)))
     if not all(inspect.isfunction(function) for function in chain):
         return False
