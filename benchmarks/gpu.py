@@ -1,42 +1,96 @@
 """`make gpu`: tests, tuning and benchmarks on this machine's GPU, from the checkout, with no network and no install.
 
+The parts come in the order of their worth, and each writes as it goes, so a run that is cut off keeps what it has.
 The output folder mirrors the repository: copy its `kernels` and `benchmarks` over the checkout, and commit.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from pyfact.kernels import tuning
+
+from .machine import RESULTS, results_name
+
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-PARTS = ("kernels", "models", "tune", "ops", "sweep", "steps")
-# The C++ extension is not built, so its tests are left out.
-ON_TRITON = ["-k", "triton or gpu", "-m", "not pretrained and not compiles"]
-SWEEPS = "(linear-tt-o or uniadapter or pfa)"
+# All tests but those that need the C++ extension, which is not built, or the network.
+RUNNABLE = ["-k", "not cpp", "-m", "not pretrained and not compiles"]
+SWEEPS = "(tt-o- or uniadapter or pfa)"
+WHOLE_MODELS = "(step or image or captions)"
+
+# Each part's tests, and the one that stands in for them in a rehearsal.
+TESTS = {
+    "proof": (["tests/kernels/test_production.py"], "tests/kernels/test_production.py"),
+    "kernels": (["tests/ops", "tests/kernels"], "tests/ops/test_pfa.py::test_huge_scores"),
+    "models": (["tests/models", "tests/integration", "tests/checkpoints"], "tests/models/test_merge.py"),
+    "train": (["tests/train"], "tests/train/test_commands.py::test_an_earlier_run_is_kept"),
+}
+BENCHMARKS = {
+    "first": "first-look",
+    "steps": WHOLE_MODELS,
+    "ops": f"not first-look and not {WHOLE_MODELS} and not {SWEEPS}",
+    "sweep": SWEEPS,
+}
+PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "train", "ops", "sweep")
 
 
-def tune(folder: Path, rehearse: bool) -> None:
-    from pyfact.backends import tune as tuner
+def tune(rehearse: bool) -> None:
+    from pyfact.backends.triton.tune import tune as measure
 
     if rehearse:
-        lines = tuner.tune(torch.device("cpu"), folder, [32], [20], [16], timer=lambda work: 1.0)
+        lines = measure(torch.device("cpu"), tuning.user_folder(), [32], [20], [16], timer=lambda work: 1.0)
     else:
-        lines = tuner.tune(torch.device("cuda", 0), folder, [384, 768, 1024], [1576, 12608, 126080], [16])
+        lines = measure(torch.device("cuda", 0), tuning.user_folder(), [768, 384, 1024], [1576, 12608, 126080], [16])
     for line in lines:
         print(line, flush=True)
 
 
-def pytest_arguments(part: str, out: Path, rehearse: bool) -> list[str]:
-    if part in ("kernels", "models"):
-        tests = {"kernels": ["tests/ops", "tests/kernels"], "models": ["tests/models", "tests/integration"]}[part]
-        one = {"kernels": "tests/ops/test_pfa.py::test_huge_scores", "models": "tests/models/test_fusion.py"}[part]
-        return [*ON_TRITON, *([one] if rehearse else ["-n", "auto", *tests])]
-    chosen = {"ops": f"not {SWEEPS} and not step and not captions", "sweep": SWEEPS, "steps": "step or captions"}[part]
-    return ["benchmarks", "-k", chosen, f"--results={out / 'benchmarks' / 'results'}", *["--tiny"] * rehearse]
+def command_for(part: str, out: Path, rehearse: bool) -> list[str]:
+    if part in TESTS:
+        folders, stand_in = TESTS[part]
+        return [*PYTEST, *RUNNABLE, *([stand_in] if rehearse else ["-n", "auto", "--maxprocesses", "8", *folders])]
+    if part in BENCHMARKS:
+        results = f"--results={out / 'benchmarks' / 'results'}"
+        return [*PYTEST, "benchmarks", "-k", BENCHMARKS[part], results, *["--tiny"] * rehearse]
+    return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({rehearse})"]
+
+
+def run_parts(parts: Sequence[str], out: Path, rehearse: bool) -> list[str]:
+    """Each in a process of its own, so that no failure ends the later ones. Returns those that failed."""
+    failed = []
+    (out / "logs").mkdir(parents=True, exist_ok=True)
+    for part in parts:
+        print(f"== {part}", flush=True)
+        log = out / "logs" / f"{part}.log"
+        with log.open("w") as file:
+            if subprocess.run(command_for(part, out, rehearse), cwd=ROOT, stdout=file, stderr=file).returncode:
+                failed.append(part)
+        print(*log.read_text().splitlines()[-12:], sep="\n", flush=True)
+    return failed
+
+
+def continue_from_checkout(out: Path, device: torch.device) -> None:
+    """A part may run on another machine than the one before it. What that one brought back is added to, not lost."""
+    for file in (tuning.COMMITTED.resolve() / tuning.table_name(device), RESULTS.resolve() / results_name()):
+        copy = out / file.relative_to(ROOT.resolve())
+        if file.exists() and not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+
+
+def with_tuning(parts: Sequence[str], out: Path, device: torch.device) -> list[str]:
+    """Benchmarks without a table would time cuBLAS alone, so the tuning comes first if there is none."""
+    timed = [index for index, part in enumerate(parts) if part in BENCHMARKS and part != "first"]
+    if not timed or "tune" in parts or (out / "kernels" / "tuned" / tuning.table_name(device)).exists():
+        return list(parts)
+    return [*parts[: timed[0]], "tune", *parts[timed[0] :]]
 
 
 def main() -> int:
@@ -45,19 +99,16 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes in Triton's interpreter; no figure counts")
     options = parser.parse_args()
+    out, device = options.out.resolve(), torch.device("cpu" if options.rehearse else "cuda")
     if options.rehearse:
         os.environ.update(TRITON_INTERPRET="1", PYFACT_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
-    elif not torch.cuda.is_available():
+    elif torch.cuda.is_available():
+        continue_from_checkout(out, device)
+    else:
         parser.error("there is no CUDA device; --rehearse runs the same steps in Triton's interpreter")
-    out, failed = options.out.resolve(), []
-    os.environ.update(PYFACT_TUNED=str(out / "kernels" / "tuned"), HF_HUB_OFFLINE="1")
-    for part in options.parts:
-        print(f"== {part}", flush=True)
-        if part == "tune":
-            tune(Path(os.environ["PYFACT_TUNED"]), options.rehearse)
-        elif subprocess.run([*PYTEST, *pytest_arguments(part, out, options.rehearse)], cwd=ROOT).returncode:
-            failed.append(part)
-    print(f"failed: {', '.join(failed)}" if failed else f"done; the results are in {out}")
+    os.environ.update(PYFACT_TUNED=str(out / "kernels" / "tuned"), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    failed = run_parts(with_tuning(options.parts, out, device), out, options.rehearse)
+    print(f"failed: {', '.join(failed)}; see {out / 'logs'}" if failed else f"done; the results are in {out}")
     return bool(failed)
 
 

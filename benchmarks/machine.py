@@ -7,17 +7,34 @@ from pathlib import Path
 
 import torch
 
+from pyfact.backends import processor
 from pyfact.info import versions
 
 RESULTS = Path(__file__).parent / "results"
+# Virtual machines call all of these "AMD EPYC". By family, and whether it has AVX-512.
+AMD_CORES = {("23", False): "Zen 2", ("25", False): "Zen 3", ("25", True): "Zen 4", ("26", True): "Zen 5"}
+
+
+def _cpuinfo(field: str) -> str:
+    file = Path("/proc/cpuinfo")
+    found = re.search(rf"^{field}\s*: (.*)", file.read_text() if file.exists() else "", re.MULTILINE)
+    return found[1] if found else ""
 
 
 def device_name() -> str:
+    """A GPU's name, or a CPU's kind: its cores and the instructions that matter to us."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    family, name = _cpuinfo("cpu family"), _cpuinfo("model name") or platform.machine()
+    if _cpuinfo("vendor_id") == "AuthenticAMD":
+        name = "AMD " + AMD_CORES.get((family, "avx512f" in _cpuinfo("flags")), f"family {family}")
+    instructions = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
+    return f"{name} ({instructions}{' with bf16' * processor.is_native(torch.bfloat16)})"
+
+
+def results_name() -> str:
+    kind = "-".join(re.findall(r"[a-z0-9]+", device_name().lower()))
+    return f"speed-{'cuda' if torch.cuda.is_available() else 'cpu'}-{kind}.json"
 
 
 def describe() -> dict[str, object]:

@@ -1,33 +1,52 @@
 """Checks a case's rivals against each other, then times them in turn and weighs their memory."""
 
 import itertools
-import json
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from .machine import describe
+from pyfact.backends import processor
 
-OURS, FLOOR = "pyfact", "floor"
+from .results import OURS, Result, Timing
+
+Results = Callable[[], Sequence[Tensor]]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
 class Setup:
     device: str
-    dtype: torch.dtype
+    precision: str  # "fp32", "bf16", or "autocast": bf16 products on fp32 weights
     batch: int  # images of 197 tokens
     tiny: bool = False  # a rehearsal: small shapes, and no compiler
 
     @staticmethod
     def usual() -> "Setup":
-        return Setup("cuda", torch.bfloat16, 64) if torch.cuda.is_available() else Setup("cpu", torch.float32, 8)
+        return Setup("cuda", "bf16", 64) if torch.cuda.is_available() else Setup("cpu", "fp32", 8)
+
+    def in_each_precision(self) -> list["Setup"]:
+        """The usual one comes first."""
+        if self.device == "cuda":
+            return [self, replace(self, precision="autocast")]
+        halves = ["bf16", "autocast"] if processor.is_native(torch.bfloat16) else []
+        return [self, *(replace(self, precision=precision) for precision in halves)]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights and the inputs."""
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "autocast")
 
     @property
     def rows(self) -> int:
@@ -36,7 +55,7 @@ class Setup:
     def random(self, *shape: int, fan_in: int = 1, trained: bool = False) -> Tensor:
         return (torch.randn(shape, device=self.device) / fan_in**0.5).to(self.dtype).requires_grad_(trained)
 
-    def compile(self, function: Any) -> Any:
+    def compile(self, function: Function) -> Function:
         return function if self.tiny else torch.compile(function, dynamic=False)
 
 
@@ -46,9 +65,10 @@ class Rival:
 
     forward: Callable[[], Tensor]
     inputs: Sequence[Tensor] = ()
-    expected: Callable[[], Sequence[Tensor]] | None = None  # its results' leading entries; None for a floor
+    expected: Results | None = None  # its results' leading entries; None for a floor
     finish: Callable[[Sequence[Tensor]], object] | None = None
     upstream: Tensor | None = None
+    yardstick: Results | None = None  # eager code in the same dtype, where `expected` is in a wider one
 
     def __call__(self) -> Sequence[Tensor]:
         with torch.set_grad_enabled(bool(self.inputs)):
@@ -62,27 +82,48 @@ class Rival:
 @dataclass
 class Case:
     name: str
-    build: Callable[[], dict[str, Rival]]
-    tags: dict[str, Any] = field(default_factory=dict)
+    setup: Setup
+    build: Callable[[Setup], dict[str, Rival]]
+    tags: dict[str, str | int | None] = field(default_factory=dict)
     seconds: float = 8.0  # of timing, for all rivals together
     least_rounds: int = 7
+    as_graphs: bool = False  # time replays of CUDA graphs, which leave the host out
+
+
+def _errors(results: Results, expected: Results) -> list[float]:
+    """One seed gives all rivals the same dropout mask, if the compiler is told to use torch's generator."""
+    torch.manual_seed(0)
+    actual = results()
+    torch.manual_seed(0)
+    return [float((a.float() - e.float()).norm() / e.float().norm()) for a, e in zip(actual, expected(), strict=False)]
 
 
 def check(rivals: dict[str, Rival], setup: Setup) -> None:
-    tolerance = 2e-3 if setup.dtype == torch.float32 else 8e-2  # a whole model's gradients, and ReLUs that flip
+    tolerance = 2e-3 if setup.precision == "fp32" else 8e-2  # a whole model's gradients, and ReLUs that flip
     for name, rival in rivals.items():
-        # One seed gives all rivals the same dropout mask, if the compiler is told to use torch's generator.
-        torch.manual_seed(0)
-        results = rival()
-        if rival.expected:
-            torch.manual_seed(0)
-            for index, (actual, expected) in enumerate(zip(results, rival.expected(), strict=False)):
-                error = (actual.float() - expected.float()).norm() / expected.float().norm()
-                if not error <= tolerance:
-                    raise AssertionError(f"{name}: result {index} is off by {error:.1e}")
+        if rival.expected is None:
+            rival()
+            continue
+        errors = _errors(rival, rival.expected)
+        bounds = [tolerance] * len(errors)
+        if rival.yardstick is not None:  # eager may be lucky in a loss, so one rounding is always allowed
+            rounding = torch.finfo(setup.product_dtype).eps
+            bounds = [max(2 * error, rounding) for error in _errors(rival.yardstick, rival.expected)]
+        for index, (error, bound) in enumerate(zip(errors, bounds, strict=True)):
+            if not error <= bound:
+                raise AssertionError(f"{name}: result {index} is off by {error:.1e}, and {bound:.1e} is allowed")
 
 
-def seconds_of(rival: Rival, device: str, repeats: int) -> float:
+def as_graph(rival: Rival) -> Callable[[], None]:
+    with torch.cuda.stream(torch.cuda.Stream()):  # a capture must not be the first run off the default stream
+        rival()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rival()
+    return graph.replay
+
+
+def seconds_of(rival: Callable[[], object], device: str, repeats: int) -> float:
     if device == "cpu":
         start = time.perf_counter()
         for _ in range(repeats):
@@ -129,13 +170,15 @@ def peak_bytes(rival: Rival, device: str) -> int:
 class Race:
     """One case, checked and warm. Each round times every rival once, in an order that rotates."""
 
-    def __init__(self, case: Case, setup: Setup) -> None:
+    def __init__(self, case: Case) -> None:
+        setup = case.setup
         torch.compiler.reset()
         torch.manual_seed(0)
-        self.case, self.setup, self.rivals = case, setup, case.build()
+        self.case, self.setup, self.rivals = case, setup, case.build(setup)
         with torch._inductor.config.patch(fallback_random=True):
             check(self.rivals, setup)
-        once = {name: seconds_of(rival, setup.device, 1) for name, rival in self.rivals.items()}
+        self.timed = {name: as_graph(rival) if case.as_graphs else rival for name, rival in self.rivals.items()}
+        once = {name: seconds_of(rival, setup.device, 1) for name, rival in self.timed.items()}
         self.repeats = 1 if setup.tiny else max(1, round(0.01 / once[OURS]))
         self.rounds = (
             1 if setup.tiny else max(case.least_rounds, round(case.seconds / sum(once.values()) / self.repeats))
@@ -146,10 +189,10 @@ class Race:
         names, turn = list(self.rivals), len(self.times[OURS])
         order = names[turn % len(names) :] + names[: turn % len(names)]
         for name in order if turn // len(names) % 2 else reversed(order):
-            self.times[name].append(seconds_of(self.rivals[name], self.setup.device, self.repeats))
+            self.times[name].append(seconds_of(self.timed[name], self.setup.device, self.repeats))
 
-    def result(self) -> dict[str, Any]:
-        rivals = {
+    def result(self) -> Result:
+        rivals: dict[str, Timing] = {
             name: {
                 "microseconds": [round(1e6 * seconds, 1) for seconds in self.times[name]],
                 "saved_bytes": saved_bytes(rival),
@@ -157,25 +200,5 @@ class Race:
             }
             for name, rival in self.rivals.items()
         }
-        return {**self.case.tags, "rivals": rivals}
-
-
-def ratio(result: dict[str, Any], rival: str, over: str = FLOOR) -> float:
-    """The median over the rounds of one rival's time over another's in the same round."""
-    pairs = zip(*(result["rivals"][name]["microseconds"] for name in (rival, over)), strict=True)
-    return statistics.median(a / b for a, b in pairs)
-
-
-def summary(result: dict[str, Any]) -> str:
-    first = next(iter(result["rivals"]))
-    return ", ".join(f"{name} {ratio(result, name, first):.2f}" for name in result["rivals"])
-
-
-def record(folder: Path, setup: Setup, name: str, result: dict[str, Any]) -> None:
-    """Keeps the other cases that were measured with the same device and versions. One case to a line."""
-    file, header = folder / f"speed-{setup.device}.json", describe() | {"dtype": str(setup.dtype), "batch": setup.batch}
-    earlier = json.loads(file.read_bytes()) if file.exists() else {}
-    cases = (earlier.pop("cases", {}) if earlier.items() >= header.items() else {}) | {name: result}
-    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in cases.items())
-    folder.mkdir(parents=True, exist_ok=True)
-    file.write_text(f'{json.dumps(header)[:-1]}, "cases": {{\n{lines}\n}}}}\n')
+        tags = {**self.case.tags, "precision": self.setup.precision, "graphs": self.case.as_graphs}
+        return {"tags": tags, "rivals": rivals}

@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import peft
 import torch
@@ -13,33 +12,37 @@ from torch import Tensor, nn
 
 import pyfact
 from pyfact import reference
+from pyfact.config import Config
+from pyfact.models.blocks.fused import FusedBlock
 from pyfact.models.family import find_blocks
 
-from .measure import FLOOR, OURS, Case, Rival, Setup
+from .limit import limit
+from .measure import Case, Results, Rival, Setup
 from .op_cases import DROPOUT
+from .results import FLOOR, LIMIT, OURS
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-Loss = Callable[[Any], Tensor]
+Loss = Callable[[nn.Module], Tensor]
 
 
 class EagerLinear(pyfact.nn.FacTLinear):
     def forward(self, x: Tensor) -> Tensor:
-        factors = self.binding.factors(self.binding.slots)
-        return reference.tt_linear(x, self.weight, self.bias, *factors, dropout=DROPOUT, training=True)
+        factors = self.binding.factors(self.binding.adapted)
+        return reference.tt_linear(x, self.weight, self.bias, **factors, dropout=DROPOUT, training=True)
 
 
 class EagerAdapter(pyfact.nn.UniAdapter):
-    def forward(self, x: Tensor, modality: str, residual: Any = True) -> Tensor:
+    def forward(self, x: Tensor, modality: str, residual: Tensor | bool = True) -> Tensor:
         ups = [self.up[name].weight for name in (("text", "cross") if modality == "cross" else (modality,))]
         return reference.uniadapter(x, self.down.weight, ups, residual=residual)
 
 
-def _twin(model: nn.Module) -> Any:
+def _twin(model: nn.Module) -> nn.Module:
     """A copy on the same frozen weights."""
     return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
 
 
-def _adapted(base: nn.Module, config: Any, eager: bool = False) -> Any:
+def _adapted(base: nn.Module, config: Config, eager: bool = False) -> nn.Module:
     torch.manual_seed(0)
     model = pyfact.apply(_twin(base), config)
     with torch.no_grad():
@@ -48,6 +51,8 @@ def _adapted(base: nn.Module, config: Any, eager: bool = False) -> Any:
     classes = {pyfact.nn.FacTLinear: EagerLinear, pyfact.nn.UniAdapter: EagerAdapter}
     for module in model.modules() if eager else ():
         module.__class__ = classes.get(type(module), type(module))
+        if isinstance(fused := getattr(vars(module).get("forward"), "__self__", None), FusedBlock):
+            module.forward = fused.adapters.unfused
     return model
 
 
@@ -58,7 +63,7 @@ def _compiled(setup: Setup, model: nn.Module) -> nn.Module:
     return model
 
 
-def _step(model: nn.Module, loss: Loss, expected: Callable[[], Sequence[Tensor]] | None = None) -> Rival:
+def _step(model: nn.Module, loss: Loss, expected: Results | None = None, yardstick: Results | None = None) -> Rival:
     """Forward, backward and AdamW, at a learning rate of zero so that every round does the same."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
@@ -69,7 +74,7 @@ def _step(model: nn.Module, loss: Loss, expected: Callable[[], Sequence[Tensor]]
         optimizer.step()
         optimizer.zero_grad()
 
-    return Rival(lambda: loss(model), trained, expected, update)
+    return Rival(lambda: loss(model), trained, expected, update, yardstick=yardstick)
 
 
 def _floor(setup: Setup, base: nn.Module, loss: Loss, embeddings: Sequence[str]) -> Rival:
@@ -80,41 +85,74 @@ def _floor(setup: Setup, base: nn.Module, loss: Loss, embeddings: Sequence[str])
     return Rival(lambda: loss(model), [probe])
 
 
-def _on_reference(loss: Loss) -> Loss:
-    return pyfact.use_backend("reference")(loss)
-
-
-def _frozen(setup: Setup, model: nn.Module) -> Any:
+def _frozen(setup: Setup, model: nn.Module) -> nn.Module:
     return model.to(setup.device, setup.dtype).requires_grad_(False).train()
 
 
-def vit_step(setup: Setup) -> dict[str, Rival]:
-    size, batch = (32, 2) if setup.tiny else (224, setup.batch)
-    config = hf.ViTConfig(num_labels=10, image_size=size, **(TINY if setup.tiny else {}))
-    base, pixels = _frozen(setup, hf.ViTForImageClassification(config)), setup.random(batch, 3, size, size)
-    labels = torch.arange(batch, device=setup.device) % 10
+def _standard(setup: Setup, eager: nn.Module, loss: Loss) -> tuple[Results, Results | None]:
+    """What a step must give. In bf16 that is the eager step in fp32, give or take twice eager's own error."""
+    same_dtype = functools.cache(_step(eager, setup.autocast()(loss)).__call__)
+    if setup.precision == "fp32":
+        return same_dtype, None
+    return functools.cache(lambda: _step(copy.deepcopy(eager).float(), loss)()), same_dtype
 
-    def loss(model: Any) -> Tensor:
+
+def _vit(setup: Setup, batch: int) -> tuple[nn.Module, Tensor]:
+    size = 32 if setup.tiny else 224
+    config = hf.ViTConfig(num_labels=10, image_size=size, **(TINY if setup.tiny else {}))
+    return _frozen(setup, hf.ViTForImageClassification(config)), setup.random(batch, 3, size, size)
+
+
+def _lora(base: nn.Module) -> nn.Module:
+    linears = [path.rpartition(".")[2] for path in find_blocks(base)[0].family.linears]
+    config = peft.LoraConfig(r=16, target_modules=linears, modules_to_save=["classifier"])
+    return peft.get_peft_model(_twin(base), config, autocast_adapter_dtype=False)
+
+
+def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
+    """`brief` leaves out all but the frozen model and PEFT."""
+    base, pixels = _vit(setup, 2 if setup.tiny else setup.batch)
+    labels = torch.arange(len(pixels), device=setup.device) % 10
+
+    def plain_loss(model: nn.Module) -> Tensor:
         return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
 
     fused, unfused = (pyfact.FacTConfig(rank=16, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False))
-    eager = _step(_adapted(base, unfused, eager=True), loss)
-    expected = functools.cache(eager.__call__)
-    linears = [path.rpartition(".")[2] for path in find_blocks(base)[0].family.linears]
-    lora_config = peft.LoraConfig(r=16, target_modules=linears, modules_to_save=["classifier"])
-    lora = peft.get_peft_model(_twin(base), lora_config, autocast_adapter_dtype=False)
-    floor = _floor(setup, base, loss, ["vit.embeddings"])
-    return {
+    loss, eager = setup.autocast()(plain_loss), _adapted(base, unfused, eager=True)
+    standard, floor = _standard(setup, eager, plain_loss), _floor(setup, base, loss, ["vit.embeddings"])
+    rivals = {
         FLOOR: floor,
-        OURS: _step(_adapted(base, fused), loss, expected),
-        "compiled": _step(_compiled(setup, _adapted(base, unfused, eager=True)), loss, expected),
-        "addmm": _step(_adapted(base, unfused), _on_reference(loss), expected),
-        "eager": eager,
-        "peft": _step(lora, loss, lambda: floor()[:1]),
+        OURS: _step(_adapted(base, fused), loss, *standard),
+        "peft": _step(_lora(base), loss, lambda: floor()[:1]),
     }
+    if brief:
+        return rivals
+    rivals["compiled"] = _step(_compiled(setup, _adapted(base, unfused, eager=True)), loss, *standard)
+    rivals["eager"] = _step(eager, loss)
+    rivals["unfused"] = _step(_adapted(base, unfused), loss, *standard)
+    if setup.device == "cpu" and not setup.tiny:
+        rivals["library"] = _step(_adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
+        rivals[LIMIT] = Rival(limit(setup.product_dtype, setup.rows, 768, layers=12))
+    return rivals
 
 
-def _blip(setup: Setup, cls: Any, layers: int = 12) -> Any:
+def vit_inference(setup: Setup) -> dict[str, Rival]:
+    """One image through the unmerged model."""
+    base, pixels = _vit(setup, 1)
+    models = {FLOOR: base, OURS: _adapted(base, pyfact.FacTConfig(rank=16)), "peft": _lora(base)}
+    expected = {OURS: pyfact.merge(copy.deepcopy(models[OURS]).float()), "peft": base}
+
+    def logits_of(model: nn.Module) -> Rival:
+        model.eval()
+        return Rival(lambda: model(pixel_values=pixels).logits)
+
+    rivals = {name: logits_of(model) for name, model in models.items()}
+    for name, model in expected.items():
+        rivals[name].expected = logits_of(model)
+    return rivals
+
+
+def _blip(setup: Setup, cls: type[nn.Module], layers: int = 12) -> nn.Module:
     sizes = TINY if setup.tiny else {"num_hidden_layers": layers, "num_attention_heads": 12}
     vision = sizes | {"image_size": 32 if setup.tiny else 224, "initializer_range": 0.02}
     return _frozen(setup, cls(hf.BlipConfig(text_config=sizes, vision_config=vision)))
@@ -125,20 +163,20 @@ def blip_step(setup: Setup) -> dict[str, Rival]:
     size = base.config.vision_config.image_size
     pixels, ids = setup.random(batch, 3, size, size), torch.randint(1000, 2000, (batch, 16), device=setup.device)
 
-    def loss(model: Any) -> Tensor:
+    def loss(model: nn.Module) -> Tensor:
         image = model.vision_model(pixels)[0]
         question = model.text_encoder(ids, encoder_hidden_states=image)[0]
         return model.text_decoder(ids[:, :4], encoder_hidden_states=question, labels=ids[:, :4]).loss
 
     config = pyfact.UniAdapterConfig(16 if setup.tiny else 512)
-    eager = _step(_adapted(base, config, eager=True), loss)
-    expected = functools.cache(eager.__call__)
+    eager = _adapted(base, config, eager=True)
+    standard = _standard(setup, eager, loss)
     embeddings = ["vision_model.embeddings", "text_encoder.embeddings", "text_decoder.bert.embeddings"]
     return {
         FLOOR: _floor(setup, base, loss, embeddings),
-        OURS: _step(_adapted(base, config), loss, expected),
-        "compiled": _step(_compiled(setup, _adapted(base, config, eager=True)), loss, expected),
-        "eager": eager,
+        OURS: _step(_adapted(base, config), loss, *standard),
+        "compiled": _step(_compiled(setup, _adapted(base, config, eager=True)), loss, *standard),
+        "eager": _step(eager, loss),
     }
 
 
@@ -157,10 +195,15 @@ def caption_scoring(setup: Setup, layers: int) -> dict[str, Rival]:
     return {OURS: Rival(lambda: score(True), expected=unfolded), "unfolded": unfolded}
 
 
-def model_cases(setup: Setup) -> Iterator[Case]:
-    layers = 12 if setup.device == "cuda" else 2
-    yield Case("step-vit", functools.partial(vit_step, setup), {"op": "step", "model": "ViT-B, TT rank 16"}, 5, 15)
-    yield Case("step-blip", functools.partial(blip_step, setup), {"op": "step", "model": "BLIP, bottleneck 512"}, 5, 5)
-    yield Case(
-        "captions", functools.partial(caption_scoring, setup, layers), {"op": "captions", "layers": layers}, 5, 3
-    )
+def model_cases(usual: Setup) -> Iterator[Case]:
+    vit, blip = {"op": "step", "model": "ViT-B, TT rank 16"}, {"op": "step", "model": "BLIP, bottleneck 512"}
+    if usual.device == "cuda" or usual.tiny:  # it needs no compiler, so a short run can have it first
+        yield Case("first-look", usual, functools.partial(vit_step, brief=True), vit | {"op": "first look"}, 5, 15)
+    for setup in usual.in_each_precision():
+        yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 12)
+    for setup in usual.in_each_precision()[:-1] or [usual]:
+        yield Case(f"step-blip-{setup.precision}", setup, blip_step, blip, 5, 12)
+        yield Case(f"image-{setup.precision}", setup, vit_inference, {"op": "image"}, 5, 21)
+    layers = 12 if usual.device == "cuda" else 2
+    scoring = functools.partial(caption_scoring, layers=layers)
+    yield Case("captions", usual, scoring, {"op": "captions", "layers": layers}, 5, 3)

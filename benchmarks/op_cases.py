@@ -2,28 +2,32 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from pyfact import ops, reference
 
-from .measure import FLOOR, OURS, Case, Rival, Setup
+from .measure import Case, Rival, Setup
+from .results import FLOOR, OURS
 
 DROPOUT = 0.1
 LAYERS = {"o": (1, 1), "qkv": (3, 1), "up": (4, 1), "down": (1, 4)}  # blocks out and in
+
+Op = Callable[..., Tensor]
 
 
 def contenders(
     setup: Setup,
     op: str,
-    call: Callable[[Any], Tensor],
+    call: Callable[[Op], Tensor],
     inputs: Sequence[Tensor],
     upstream: Tensor | None,
-    addmm: Any = None,
+    addmm: Op | None = None,
 ) -> dict[str, Rival]:
     """`call` applies one implementation of the op. All are checked against the eager twin."""
     twin = getattr(reference, op)
@@ -40,7 +44,7 @@ class _Accumulated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, keep: Tensor
+        ctx: FunctionCtx, x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, keep: Tensor
     ) -> Tensor:
         t = (x.view(-1, len(u)) @ u).view(len(x), -1)
         h = (t @ core).mul_(keep)
@@ -50,7 +54,7 @@ class _Accumulated(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, u, core, v, keep, t, h = ctx.saved_tensors
         blocks = dy.view(-1, len(v))
         g = (blocks @ v).view(len(x), -1).mul_(keep)
@@ -60,7 +64,7 @@ class _Accumulated(torch.autograd.Function):
 
 
 def accumulated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, *p: Tensor, **_: Any
+    x: Tensor, weight: Tensor, bias: Tensor, u: Tensor, core: Tensor, v: Tensor, *p: Tensor, **_: object
 ) -> Tensor:
     core = reference.tucker_core(core, *p).to(x.dtype) if p else core
     matrix = core.permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
@@ -102,7 +106,7 @@ def linear(setup: Setup, kind: str, layer: str, rows: int, width: int, rank: int
         else accumulated_linear
     )
 
-    def call(op: Any) -> Tensor:
+    def call(op: Op) -> Tensor:
         return op(x, *frozen, *factors, dropout=DROPOUT, training=True)
 
     return {
@@ -146,21 +150,32 @@ def pfa(setup: Setup, clips: int, tokens: int, width: int, backward: bool) -> di
     }
 
 
-def op_cases(setup: Setup) -> Iterator[Case]:
+def _cases(setup: Setup) -> Iterator[Case]:
     """The usual shapes, then sweeps that each change one thing."""
     usual = {"rows": 20, "width": 32, "rank": 16} if setup.tiny else {"rows": setup.rows, "width": 768, "rank": 16}
-    sweeps = {"rank": (4, 8, 32, 64), "rows": (197, 4 * setup.rows, 10 * setup.rows), "width": (384, 1024)}
+    sweeps = {"rank": (4, 8, 32, 64), "rows": (1, 197, 4 * setup.rows, 10 * setup.rows), "width": (384, 1024)}
     changes = [] if setup.tiny else [{name: value} for name, values in sweeps.items() for value in values]
 
-    def case(build: Any, op: str, sweep: dict[str, int] | None = None, **shape: Any) -> Case:
+    def case(
+        build: Callable[..., dict[str, Rival]],
+        op: str,
+        sweep: dict[str, int] | None = None,
+        on: Setup = setup,
+        **shape: str | int,
+    ) -> Case:
         shape |= sweep or {}
-        name = "-".join([op, *(value if isinstance(value, str) else f"{key}{value}" for key, value in shape.items())])
+        name = "-".join(
+            [op, on.precision, *(value if isinstance(value, str) else f"{key}{value}" for key, value in shape.items())]
+        )
         tags = {"op": op, "sweep": next(iter(sweep or [None])), **shape}
-        return Case(name, functools.partial(build, setup, **shape), tags, *((5, 7) if sweep else (10, 21)))
+        return Case(name, on, functools.partial(build, **shape), tags, *((4, 7) if sweep else (6, 21)))
 
     for kind in ("tt", "tucker", "matrix_batch"):
         for layer in LAYERS if kind != "matrix_batch" and not setup.tiny else ("up",):
             yield case(linear, "linear", kind=kind, layer=layer, **usual)
+    for other in setup.in_each_precision()[1:-1]:  # bf16, on a CPU that has it
+        for layer in LAYERS:
+            yield case(linear, "linear", on=other, kind="tt", layer=layer, **usual)
     for change in changes:
         yield case(linear, "linear", change, kind="tt", layer="o", **usual)
     for kind in ("tt", "tucker"):
@@ -168,10 +183,18 @@ def op_cases(setup: Setup) -> Iterator[Case]:
     for bottleneck in (128, 512):
         yield case(adapter, "uniadapter", **usual | {"rank": bottleneck})
     for change in changes:
-        if change not in ({"rank": 8}, {"rank": 32}, {"rows": 4 * setup.rows}):
+        if change not in ({"rank": 8}, {"rank": 32}, {"rows": 1}, {"rows": 4 * setup.rows}):
             yield case(adapter, "uniadapter", change, **usual | {"rank": 128})
     clip = {"clips": 1 if setup.tiny else setup.batch // 2, "tokens": 3 if setup.tiny else 197, "width": usual["width"]}
     for backward in (False, True):
         yield case(pfa, "pfa", **clip, backward=backward)
     for change in [] if setup.tiny else [{"clips": 1}, {"clips": 10 * clip["clips"]}, {"width": 384}, {"width": 1024}]:
         yield case(pfa, "pfa", change, **clip, backward=False)
+
+
+def op_cases(setup: Setup) -> Iterator[Case]:
+    """On a GPU an op takes about as long as its launch does, so the usual shapes are timed as graphs too."""
+    for case in _cases(setup):
+        yield case
+        if setup.device == "cuda" and not case.tags["sweep"]:
+            yield replace(case, name=f"{case.name}-graphs", as_graphs=True)

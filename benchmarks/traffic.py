@@ -4,23 +4,23 @@ A launch is charged once for each array that it is handed, so this is the traffi
 launches. It is a count, not a measurement.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import JITFunction
 
-from pyfact.backends import triton as backend
-from pyfact.kernels.calls import AdapterCall, FactCall, PfaCall
+from pyfact.backends import calls
+from pyfact.backends.triton import Triton
 
 ROWS, WIDTH, RANK = 64 * 197, 768, 16
 Launches = list[tuple[str, int, int]]  # name, bytes, floating-point operations
 
 
-def _operations(name: str, given: dict[str, Any]) -> int:
+def _operations(name: str, given: Mapping[str, int]) -> int:
     if name == "project_kernel":
         return 2 * ROWS * given["RANK"] * (given["WIDTH"] + given["BLOCKS"] * given["SECOND_WIDTH"])
     if name == "gemm_kernel":
@@ -33,14 +33,16 @@ def _operations(name: str, given: dict[str, Any]) -> int:
 def count(work: Callable[[], object]) -> Launches:
     launches: Launches = []
 
-    def launched(kernel: Any, *args: Any, **given: Any) -> None:
+    def launched(kernel: JITFunction, *args: object, **given: int) -> None:
         arrays = {id(arg): arg.nbytes for arg in args if isinstance(arg, Tensor)}
         launches.append(
             (kernel.__name__.removesuffix("_kernel"), sum(arrays.values()), _operations(kernel.__name__, given))
         )
 
     class Gemms(TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, op: OpOverload, types: object, args: Sequence[Tensor] = (), kwargs: dict[str, object] | None = None
+        ) -> Tensor:
             out, kwargs = op(*args, **(kwargs or {})), kwargs or {}
             if op.overloadpacket.__name__ in ("mm", "addmm_"):
                 a, b = args[-2:]
@@ -59,29 +61,32 @@ def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 def linear(outs: int, ins: int, strategy: str) -> tuple[Launches, Launches]:
     x, weight = _empty(ROWS, ins * WIDTH), _empty(outs * WIDTH, ins * WIDTH)
-    factors = _empty(WIDTH, RANK), _empty(outs, ins, RANK, RANK), _empty(WIDTH, RANK)
-    call = FactCall(x, [weight], *factors, _empty(ROWS, outs * RANK, dtype=torch.bool), None, None, 1.0, "none", 0.0)
+    update = calls.Update(_empty(WIDTH, RANK), _empty(outs, ins, RANK, RANK), _empty(WIDTH, RANK))
+    keep = _empty(ROWS, outs * RANK, dtype=torch.bool)
+    adaptation = calls.Adaptation(update, (calls.Band(0, len(weight)),), 1.0, keep)
+    call = calls.LinearCall(x, (weight,), (None,), x.dtype, x.dtype, adaptation)
 
     def work() -> None:
-        ys, state = backend.fact_forward(call, [None], None, strategy)
-        backend.fact_backward(call, state, ys, [True] * 4, strategy)
+        y, state = Triton(strategy).linear(call)
+        Triton(strategy).linear_backward(call, state, y, None, calls.LinearGrads(True, True, True, True))
 
     return count(work), count(lambda: x @ weight.T @ weight)
 
 
 def adapter(rank: int) -> tuple[Launches, Launches]:
-    call = AdapterCall(_empty(ROWS, WIDTH), _empty(rank, WIDTH), _empty(WIDTH, rank), None, None, 0.1, "relu", True)
+    x, down, up = _empty(ROWS, WIDTH), _empty(rank, WIDTH), _empty(WIDTH, rank)
+    call = calls.AdapterCall(x, down, (up,), None, None, x, 0.1, "relu", x.dtype, x.dtype)
 
     def work() -> None:
-        y, hidden, pre = backend.adapter_forward(call, None, True, "")
-        backend.adapter_backward(call, hidden, pre, y, [True, True, True, False, False], "")
+        y, state = Triton("").adapter(call, True)
+        Triton("").adapter_backward(call, state, y, y, calls.AdapterGrads(True, True, True, False, False))
 
-    return count(work), 3 * count(lambda: call.x @ call.down.T @ call.up.T)
+    return count(work), 3 * count(lambda: x @ down.T @ up.T)
 
 
 def pfa() -> tuple[Launches, Launches]:
-    call = PfaCall(_empty(32, 8, 197, WIDTH), _empty(32, WIDTH), None, None, 1.0, False)
-    return count(lambda: backend.pfa_forward(call, "")), [("scale", 2 * call.frames.nbytes, 0)]
+    call = calls.PfaCall(_empty(32, 8, 197, WIDTH), _empty(32, WIDTH), None, None, 1.0, False)
+    return count(lambda: Triton("").pfa(call)), [("scale", 2 * call.frames.nbytes, 0)]
 
 
 def rows() -> list[list[str]]:

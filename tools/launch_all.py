@@ -1,6 +1,7 @@
-"""Launches every Triton kernel with every tile setting, for `gpu_dry_run.py` to compile.
+"""Launches every Triton kernel with every tile setting, for `gpu_dry_run.py` and `wgmma_hazards.py` to compile.
 
     python tools/gpu_dry_run.py --arch 90 tools/launch_all.py [--wide]
+    python tools/wgmma_hazards.py tools/launch_all.py [--wide]
 
 `--wide` crosses more ranks, dtypes and neighbours than the tests have time for.
 """
@@ -13,10 +14,11 @@ from contextlib import contextmanager
 import torch
 from triton.runtime import driver
 
-from pyfact.backends import triton as backend
-from pyfact.kernels.calls import AdapterCall, FactCall, PfaCall, ceil_div
+from pyfact.backends import calls
+from pyfact.backends.triton import Triton
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
+from pyfact.numerics import ceil_div
 
 ROWS = 3  # the row count is not compiled into any kernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
@@ -44,12 +46,22 @@ def fact(kind: str, layer: str, rank: int, d: int = 768, lora: bool = False, fus
         if lora:
             down, up = torch.zeros(in_blocks, d, out_blocks * rank), torch.zeros(out_blocks, d, in_blocks * rank)
         keep = torch.ones(ROWS, out_blocks * up.shape[-1], dtype=torch.bool)
-        norm = x[0] if prologue == "layer_norm" else None
-        call = FactCall(x, weights, down, None if lora else core, up, keep, norm, norm, 0.5, prologue, 1e-6)
-        residual = call.new_rows(d) if out_blocks == 1 else None
+        update = calls.Update(down, None if lora else core, up)
+        call = calls.LinearCall(
+            x,
+            tuple(weights),
+            (x.new_zeros(len(weights[0])),) * parts,
+            dtype,
+            dtype,
+            calls.Adaptation(update, tuple(calls.side_by_side(weights)), 0.5, keep),
+            calls.Prologue(calls.Norm(x[0], x[0], 1e-6))
+            if prologue == "layer_norm"
+            else calls.Prologue(None, prologue),
+            residual=x.new_zeros(ROWS, d) if out_blocks == 1 else None,
+        )
         for strategy in ["cublas", "fused"] if fused else ["cublas"]:
-            ys, state = backend.fact_forward(call, [call.new_outputs()[0][0]] * parts, residual, strategy)
-            backend.fact_backward(call, state, ys, [True, True, not lora, True], strategy)
+            y, state = Triton(strategy).linear(call)
+            Triton(strategy).linear_backward(call, state, y, None, calls.LinearGrads(True, True, not lora, True))
 
 
 def tunable_gemms(arch: int, rank: int = 16) -> None:
@@ -63,22 +75,24 @@ def tunable_gemms(arch: int, rank: int = 16) -> None:
 def adapter(kind: str, bottleneck: int, activation: str, d: int = 768) -> None:
     with precision(kind) as dtype:
         x, down, up = (torch.zeros(shape, dtype=dtype) for shape in ((ROWS, d), (bottleneck, d), (d, bottleneck)))
-        call = AdapterCall(x, down, up, up[0], x[0], 0.1, activation, True)
-        y, hidden, pre = backend.adapter_forward(call, None, True, "")
-        backend.adapter_backward(call, hidden, pre, y, [True, False, False, False, False], "")
+        call = calls.AdapterCall(x, down, (up,), up[0], x[0], x, 0.1, activation, dtype, dtype)
+        y, state = Triton("").adapter(call, True)
+        Triton("").adapter_backward(call, state, y, y, calls.AdapterGrads(True, False, False, False, False))
 
 
 def pfa(kind: str, count: int, d: int = 768, projected: bool = False) -> None:
     frames = torch.zeros(1, count, 197, d, dtype=DTYPES[kind])
     keys = frames.new_zeros(1, count, 256) if projected else None
-    call = PfaCall(frames, frames.new_zeros(1, 256 if projected else d), keys, torch.ones(1, count).bool(), 1.0, True)
-    out, weights = backend.pfa_forward(call, "")
-    backend.pfa_backward(call, weights, out, weights, [True, True, projected], "")
+    text = frames.new_zeros(1, 256 if projected else d)
+    call = calls.PfaCall(frames, text, keys, torch.ones(1, count).bool(), 1.0, True)
+    out, weights = Triton("").pfa(call)
+    Triton("").pfa_backward(call, weights, out, weights, calls.PfaGrads(True, True, projected))
 
 
 def dense_weight(kind: str, rank: int, d: int = 768) -> None:
     weight, factor = torch.zeros(3072, 768, dtype=DTYPES[kind]), torch.zeros(d, rank)
-    backend.dense_weight(weight, factor, torch.zeros(ceil_div(3072, d), ceil_div(768, d), rank, rank), factor, 1.0, "")
+    core = torch.zeros(ceil_div(3072, d), ceil_div(768, d), rank, rank)
+    Triton("").dense_weight(calls.DenseWeightCall(weight, factor, core, factor, 1.0))
 
 
 def production(arch: int) -> None:
