@@ -1,5 +1,8 @@
 import os
 
+# Tests run more threads than there are cores, and a thread that spins keeps the others waiting.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 
@@ -26,12 +29,20 @@ def _seeded(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The back end of each launch, in order."""
+    """The back end of each node, forward or backward, in order."""
     from pyfact import backends  # only after the environment above is set
 
-    seen, launch = [], backends.launch
-    monkeypatch.setattr(backends, "launch", lambda name, *rest: (seen.append(name), launch(name, *rest))[1])
+    seen, load = [], backends.load
+    monkeypatch.setattr(backends, "load", lambda name: (seen.append(name), load(name))[1])
     return seen
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

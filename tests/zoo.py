@@ -65,9 +65,12 @@ BUILDERS = {
 
 
 def build(name, seed=0):
-    """Weights are redrawn large enough that every path shows in the output."""
     torch.manual_seed(seed)
-    model = BUILDERS[name]()
+    return redraw(BUILDERS[name](), seed)
+
+
+def redraw(model, seed=0):
+    """Weights large enough that every path shows in the output."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for key, parameter in sorted(model.named_parameters()):
@@ -102,6 +105,21 @@ def run(model, batch=3):
         return model(**given, labels=ids[:, :3]).loss[None]
     output = model(**given)
     return output.itm_score if "Retrieval" in kind else output.logits if "Blip" in kind else output.logits_per_image
+
+
+class _Caller(torch.nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.forward = model, lambda: call(model)
+
+
+def explain(model, call=run):
+    return pyfact.explain(_Caller(model, call))
+
+
+def unfused():
+    """Within this context, blocks run module by module: a hook on all modules must see each of them."""
+    return torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
 
 
 def randomize(model, seed=1):

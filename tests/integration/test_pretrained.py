@@ -6,14 +6,15 @@ import transformers as hf
 from sklearn.datasets import load_sample_images
 
 import pyfact
-from tests.oracle import assert_near
+from tests import zoo
+from tests.oracle import TOLERANCE, assert_near
 
 pytestmark = pytest.mark.pretrained
 
 NAME = "Salesforce/blip-vqa-base"
 
 
-def test_blip_starts_as_the_original_and_trains_as_the_reference_does():
+def test_blip_starts_as_the_original_and_trains_on_cpp_as_the_reference_does():
     model, processor = hf.BlipForQuestionAnswering.from_pretrained(NAME), hf.BlipProcessor.from_pretrained(NAME)
     questions = ["what is in the picture?", "what color is the flower in this one?"]
     given = processor(load_sample_images().images, questions, padding=True, return_tensors="pt")
@@ -30,7 +31,10 @@ def test_blip_starts_as_the_original_and_trains_as_the_reference_does():
     pyfact.apply(model, pyfact.UniAdapterConfig())
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == 18_874_368
     after = behaviour()
-    assert torch.equal(after[0], answers) and torch.equal(after[1], loss)
+    assert torch.equal(after[0], answers)
+    assert_near(after[1], loss, TOLERANCE[torch.float32])  # the kernels sum in another order than torch
+    with zoo.unfused():
+        assert torch.equal(behaviour()[1], loss)
 
     video, curves = pyfact.VideoBlip(model), {}
     start = {name: tensor.clone() for name, tensor in model.pyfact.state_dict().items()}

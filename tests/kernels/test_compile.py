@@ -23,11 +23,15 @@ KERNELS = {
 }
 
 
-def dry_run(arch, script, *args):
+def run_tool(name, *args):
     """In a process of its own: interpreted and compiled kernels do not mix."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tools" / "gpu_dry_run.py", "--arch", str(arch), script, *args]
+    command = [sys.executable, ROOT / "tools" / f"{name}.py", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=env | {"PYTHONPATH": str(ROOT)})
+
+
+def dry_run(arch, script):
+    return run_tool("gpu_dry_run", "--arch", arch, script)
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
@@ -44,6 +48,37 @@ def test_every_launch_setting_fits(arch):
             assert (tensor_core, asynchronous, wide_loads) == ("wgmma" if arch == 90 else "mma", "True", "True"), row
         if name == "pfa_weigh_kernel" and "D=768" in row:
             assert wide_loads == "True"
+    if arch == 90:  # here, since Triton has just cached these kernels
+        done = run_tool("wgmma_hazards", ROOT / "tools" / "launch_all.py")
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_hazard_check_can_fail(tmp_path):
+    """A pipelined `factor_grads` with a prologue has the hazard in Triton 3.6 to 3.8."""
+    script = tmp_path / "pipelined.py"
+    script.write_text(
+        "import launch_all\n"
+        "from pyfact.kernels import factor_grads as kernel\n"
+        "safe = kernel.factor_grad_tiles\n"
+        "kernel.factor_grad_tiles = lambda *args: safe(*args)._replace(stages=3)\n"
+        "launch_all.fact('bf16', 'down', 16, fused=False)\n"
+    )
+    done = run_tool("wgmma_hazards", script)
+    assert done.returncode == 1 and done.stdout.startswith("factor_grads_kernel"), done.stdout + done.stderr
+
+
+def test_the_row_count_is_compiled_into_no_kernel(tmp_path):
+    script = tmp_path / "rows.py"
+    script.write_text(
+        "import launch_all\n"
+        "from triton import knobs\n"
+        "knobs.runtime.jit_cache_hook = lambda **_: print('compiling at', launch_all.ROWS)\n"
+        "for launch_all.ROWS in (3, 1, 64):\n"
+        "    launch_all.fact('bf16', 'qkv', 16)\n"
+        "    launch_all.adapter('bf16', 128, 'relu')\n"
+    )
+    lines = dry_run(90, script).stdout.splitlines()
+    assert {line for line in lines if line.startswith("compiling")} == {"compiling at 3"}
 
 
 def test_the_dry_run_can_fail(tmp_path):

@@ -1,35 +1,78 @@
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from pyfact import ops
+from pyfact import backends, ops
+from pyfact.backends import processor
+from pyfact.backends.calls import Adaptation, Band, LinearCall, Update
+from pyfact.executor import run
 from tests.oracle import fact_inputs
+from tools.scratch_copy import scratch_copy
 
 # `make gpu` runs without it. Elsewhere a missing extension fails the ops' own tests.
 cpp = pytest.importorskip("pyfact.backends.cpp", exc_type=ImportError)
 
 
-def test_an_unproven_level_is_never_chosen_unasked():
-    assert ("avx2" if "avx2" in cpp.LEVELS else "portable") == cpp.DEFAULT_LEVEL
+def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(cpp, "LEVELS", ["portable"])
+    monkeypatch.setattr(backends, "why_not", backends.why_not.__wrapped__)
+    with pytest.raises(RuntimeError, match="this CPU has no avx512"):
+        ops.tt_linear(**fact_inputs("tt", (2,), 4, 4, 4, 2), backend="cpp:avx512")
 
 
-def test_a_level_that_the_cpu_lacks_is_refused():
-    missing = [level for level in ("avx2", "avx512") if level not in cpp.LEVELS]
-    if not missing:
-        pytest.skip("this CPU has every level")
-    with pytest.raises(RuntimeError, match=f"this CPU has no {missing[0]}"):
-        ops.tt_linear(**fact_inputs("tt", (2,), 4, 4, 4, 2), backend=f"cpp:{missing[0]}")
+def test_the_level_in_use_is_the_widest_that_torch_sees():
+    widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    assert backends.load("cpp").level == widest + "_bf16" * processor.is_native(torch.bfloat16)
+
+
+@pytest.mark.parametrize("backend, calls_torch", [("cpp:library", True), ("cpp:portable", False)])
+def test_a_variant_pins_the_gemm(backend, calls_torch):
+    with torch.profiler.profile() as profile:
+        ops.tt_linear(**fact_inputs("tt", (2,), 4, 4, 4, 2), backend=backend)
+    assert any("mm" in event.name for event in profile.events()) == calls_torch
 
 
 def test_the_extension_checks_sizes_itself():
-    """The registered ops can be called without the checks of `pyfact.ops`."""
+    """The executor can be called without the checks of `pyfact.ops`."""
     x, u, core = torch.zeros(5, 8), torch.zeros(8, 3), torch.zeros(1, 1, 3, 3)
 
-    def call(core=core, bias=x[0]):
-        torch.ops.pyfact.fact_forward(
-            x, [torch.zeros(8, 8)], u, core, u, *[None] * 3, 1.0, "none", 0.0, [bias], None, "cpp"
-        )
+    def call(core=core, bias=x[0], band=Band(0, 8), residual=None):  # noqa: B008
+        adaptation = Adaptation(Update(u, core, u), (band,), 1.0, None)
+        run(LinearCall(x, (torch.zeros(8, 8),), (bias,), x.dtype, x.dtype, adaptation, residual=residual), "cpp")
 
-    with pytest.raises(ValueError, match="bad core"):
-        call(core=core[..., :2])
-    with pytest.raises(ValueError, match="bad bias"):
-        call(bias=x[0, :7])
+    wrong = {"core": core[..., :2], "bias": x[0, :7], "band": Band(1, 8), "residual": x[:4]}
+    for name, value in wrong.items():
+        with pytest.raises(ValueError, match=f"bad {name}"):
+            call(**{name: value})
+
+
+def build_and_run(copy, arguments, **env):
+    env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"} | env
+    subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=copy, env=env, check=True)
+    return subprocess.run([sys.executable, *arguments], cwd=copy, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.compiles
+def test_a_failed_build_says_why():
+    with scratch_copy() as copy:
+        (copy / "csrc" / "kernels.h").write_text("#error the compiler's own words\n")
+        for source in (copy / "csrc").glob("*.cpp"):
+            source.write_text('#include "kernels.h"\n')
+        # An editable install would otherwise find the checkout's extension.
+        script = "import sys; sys.modules['pyfact._C'] = None; from pyfact.info import report; print(report())"
+        done = build_and_run(copy, ["-c", script])
+    assert "the build failed" in done.stdout and "the compiler's own words" in done.stdout, done.stderr
+
+
+@pytest.mark.compiles
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++ and its OpenMP")
+def test_clang_builds_it():
+    with scratch_copy() as copy:
+        tests = ["tests/ops/test_linear_calls.py", "tests/ops/test_attention.py", "tests/kernels/test_gemm.py"]
+        done = build_and_run(copy, ["-m", "pytest", "-q", *tests, "-k", "cpp"], CXX="clang++", CXXFLAGS="-Werror")
+        assert b"clang version" in next(copy.glob("pyfact/_C*")).read_bytes()
+    assert done.returncode == 0, done.stdout

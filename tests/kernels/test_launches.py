@@ -1,5 +1,6 @@
 """Which kernels run, and how."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 import pyfact
+from benchmarks import gpu
 from pyfact import ops
-from pyfact.backends import triton as backend
+from pyfact.backends.triton import linear as backend
 from pyfact.backends.triton.tune import tune
 from pyfact.kernels import primitives, tuning
 from pyfact.kernels.tiles import Tiles
@@ -41,7 +43,20 @@ def test_triton_takes_the_stored_winner(tables, monkeypatch):
     assert len(lines) == 10
     winner = tiles_used(20)[0]
     assert isinstance(winner, Tiles) and tiles_used(31) == [winner, winner]
-    assert tiles_used(33) == tiles_used(20, "triton:cublas") == [None, None]
+    assert tiles_used(3) == tiles_used(200) == [winner, winner]
+    assert tiles_used(300) == tiles_used(20, "triton:cublas") == [None, None]
+
+
+def test_the_nearest_measured_shape_decides():
+    def shape(rows, rank, inner=768):
+        return tuning.Shape.of(torch.bfloat16, rows, inner, 768, rank, backward=False)
+
+    small, large = Tiles(64, 128, 64, 4, 3), Tiles(128, 128, 64, 8, 3)
+    table = {shape(1576, 16): small, shape(12608, 16): large, shape(12608, 128): None}
+    found = [
+        tuning.look_up(table, shape(197 * batch, rank)) for batch, rank in ((16, 8), (32, 16), (128, 32), (64, 64))
+    ]
+    assert found == [small, large, large, None] and tuning.look_up(table, shape(1576, 16, inner=384)) is None
 
 
 def test_a_damaged_table_is_named(tables):
@@ -72,25 +87,23 @@ for ours, _ in (traffic.linear(4, 1, "fused"), traffic.adapter(128), traffic.pfa
     assert done.stdout.splitlines() == expected, done.stderr
 
 
-def test_the_row_count_is_in_no_kernels_key():
-    from pyfact.kernels import bottleneck, factor_grads, gemm, project
-
-    for kernel in (
-        project.project_kernel,
-        gemm.gemm_kernel,
-        factor_grads.factor_grads_kernel,
-        bottleneck.bottleneck_kernel,
-    ):
-        assert "M" in (getattr(kernel, "kwargs", None) or vars(kernel))["do_not_specialize"]
-
-
 @pytest.mark.compiles
 def test_make_gpu_rehearsal(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 10
-    assert '"step-vit"' in (tmp_path / "benchmarks" / "results" / "speed-cpu.json").read_text()
+    (results,) = (tmp_path / "benchmarks" / "results").iterdir()
+    assert next(iter(json.loads(results.read_bytes())["cases"])) == "first-look"
+    assert [line for line in done.stdout.splitlines() if line.startswith("==")][:2] == ["== proof", "== first"]
+
+
+def test_a_part_that_fails_does_not_end_make_gpu(tmp_path, monkeypatch):
+    failing = [sys.executable, "-c", "raise RuntimeError('out of memory')"]
+    monkeypatch.setattr(gpu, "command_for", lambda part, *_: failing if part == "tune" else [sys.executable, "-V"])
+    assert gpu.run_parts(["tune", "steps"], tmp_path, rehearse=True) == ["tune"]
+    assert "out of memory" in (tmp_path / "logs" / "tune.log").read_text()
+    assert "Python" in (tmp_path / "logs" / "steps.log").read_text()
 
 
 @pytest.mark.gpu

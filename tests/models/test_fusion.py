@@ -1,61 +1,108 @@
+"""Every known block runs fused, and gives what its own forward gives."""
+
+import copy
+
 import pytest
 import torch
 import transformers as hf
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyfact
-from pyfact import FacTConfig
+from pyfact import FacTConfig, UniAdapterConfig
 from tests import zoo
 from tests.oracle import BACKENDS, assert_near, device_for
 
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.append(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))
+FACT, ADAPTER = FacTConfig(rank=4, dropout=0.3), UniAdapterConfig(4, activation="gelu")
+EVERY_MODEL = [(name, config) for name in zoo.BUILDERS for config in (FACT, ADAPTER)[: 1 if "swin" in name else 2]]
 
 
-def count_calls(model, name="fact_forward"):
-    with Calls() as calls:
-        zoo.run(model)
-    return calls.names.count(name)
+def blocks_of(model):
+    return [block.module for block in pyfact.models.family.find_blocks(model)]
 
 
-@pytest.mark.parametrize("name", ["vit", "deit", "dinov2", "timm_vit"])
-def test_known_blocks_fuse(name):
-    model = zoo.adapted(name, FacTConfig())
-    assert [count_calls(model, op) for op in ("fact_forward", "gelu", "native_layer_norm")] == [2 * 4, 0, 1]
-    assert count_calls(zoo.adapted(name, FacTConfig(fuse_blocks=False)), "gelu") == 2
+def reasons(model, call=zoo.run):
+    return [block.reason for block in zoo.explain(model, call).blocks]
 
 
-@pytest.mark.parametrize("name", ["clip", "siglip", "blip_retrieval", "dinov2_swiglu"])
-def test_norms_fuse_in_these_vision_towers(name):
-    fused, unfused = (
-        count_calls(zoo.adapted(name, FacTConfig(fuse_blocks=fuse)), "native_layer_norm") for fuse in (True, False)
-    )
-    assert unfused - fused == (2 if name == "dinov2_swiglu" else 4)
+def assert_as_unfused(model, call=zoo.run, backend="auto", exact=True):
+    """Against the same model, run module by module on the same seed, in float64 unless told otherwise."""
+    twin = copy.deepcopy(model).to(torch.float64 if exact else torch.float32)
+    torch.manual_seed(5)
+    with zoo.unfused(), pyfact.use_backend("reference"):
+        expected = call(twin)
+    expected_state, expected_grads = torch.get_rng_state(), zoo.gradients(twin, expected)
+    torch.manual_seed(5)
+    with pyfact.use_backend(backend):
+        output = call(model)
+    assert torch.equal(torch.get_rng_state(), expected_state)
+    assert_near(output, expected, 2e-5)
+    zoo.assert_same_gradients(zoo.gradients(model, output), expected_grads)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name, config", EVERY_MODEL)
+def test_known_blocks_fuse_on_cpp(name, config):
+    model = zoo.adapted(name, config).train()
+    assert {(block.fused, block.backend) for block in zoo.explain(model).blocks} == {(True, "cpp")}
+    assert_as_unfused(model, backend="cpp")
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton", "cpp:library"])
 @pytest.mark.parametrize(
-    "name, kind, roles", [("vit", "tt", None), ("vit", "matrix_batch", ("q", "v")), ("timm_vit", "tucker", None)]
+    "name, config",
+    [
+        ("vit", FacTConfig("matrix_batch", 4, dropout=0.3, roles=("q", "v"))),
+        ("timm_vit_scaled", FacTConfig("tucker", 4, dropout=0.3)),
+        ("dinov2_swiglu", FACT),
+        ("bert", FACT),
+        ("blip_retrieval", ADAPTER),
+    ],
 )
-def test_fused_equals_unfused_with_dropout(name, kind, roles, backend):
-    results = []
-    for fuse in (True, False):
-        config = FacTConfig(kind, 4, dropout=0.3, roles=roles, fuse_blocks=fuse)
-        model = zoo.adapted(name, config).train().to(device_for(backend))
-        torch.manual_seed(5)
-        with pyfact.use_backend(backend if fuse else "reference"):
-            output = zoo.run(model)
-        results.append((output, zoo.gradients(model, output)))
-    assert_near(results[0][0], results[1][0], 2e-5)
-    zoo.assert_same_gradients(results[0][1], results[1][1])
+def test_on_the_other_back_ends(name, config, backend):
+    assert_as_unfused(zoo.adapted(name, config).train().to(device_for(backend)), backend=backend)
+
+
+@pytest.mark.parametrize("name", ["vit", "clip", "bert", "timm_vit", "blip_vqa"])
+def test_a_block_is_one_node_on_cpp(name, launches):
+    model = zoo.adapted(name, FACT)
+    launches.clear()
+    zoo.run(model).sum().backward()
+    assert launches == ["cpp"] * 2 * len(blocks_of(model))
+
+
+HIDDEN_DROPOUT = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.3}
+RANDOM = {
+    "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**zoo.SIZE, **zoo.IMAGE, **HIDDEN_DROPOUT)),
+    "dinov2": lambda: hf.Dinov2ForImageClassification(
+        hf.Dinov2Config(**zoo.DINOV2, **HIDDEN_DROPOUT, layerscale_value=0.7, drop_path_rate=0.4)
+    ),
+    "bert": lambda: hf.BertForSequenceClassification(hf.BertConfig(**zoo.SIZE, **zoo.TEXT, **HIDDEN_DROPOUT)),
+    "timm": lambda: zoo.timm_vit(proj_drop_rate=0.2, attn_drop_rate=0.3, drop_path_rate=0.4, init_values=0.5),
+}
+
+
+@pytest.mark.parametrize("config", [FACT, ADAPTER])
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_seed_drops_the_same_entries_on_cpp(name, config):
+    model = zoo.randomize(pyfact.apply(zoo.redraw(RANDOM[name]()), config)).train()
+    assert reasons(model) == [None, None]
+    assert_as_unfused(model, lambda model: zoo.run(model, 8), "cpp", exact=False)
+
+
+def test_a_bert_decoder_with_cross_attention_and_a_cache():
+    config = hf.BertConfig(**zoo.SIZE, **zoo.TEXT, **zoo.NO_DROPOUT, is_decoder=True, add_cross_attention=True)
+    model = zoo.randomize(pyfact.apply(zoo.redraw(hf.BertLMHeadModel(config)), FACT))
+    (_, ids, mask), states = zoo.inputs(), torch.randn(3, 6, 32)
+
+    def logits(model, ids=ids, **options):
+        given = {"encoder_hidden_states": states.to(model.dtype), "encoder_attention_mask": mask}
+        return model(ids, **given, **options).logits
+
+    for options in ({"use_cache": False}, {"use_cache": False, "attention_mask": mask}, {"use_cache": True}):
+        assert reasons(model, lambda model, options=options: logits(model, **options)) == [None, None]
+        assert_as_unfused(model, lambda model, options=options: logits(model, **options))
+    cache = hf.EncoderDecoderCache(hf.DynamicCache(), hf.DynamicCache())
+    stepwise = [logits(model, token, past_key_values=cache) for token in ids.split(1, 1)]
+    assert_near(torch.cat(stepwise, 1), logits(model, use_cache=False), 1e-5)
 
 
 @pytest.mark.parametrize("before_apply", [False, True])
@@ -63,62 +110,114 @@ def test_fused_equals_unfused_with_dropout(name, kind, roles, backend):
 def test_a_hook_fires(path, before_apply):
     model, seen = zoo.build("timm_vit"), []
     if not before_apply:
-        pyfact.apply(model, FacTConfig())
+        pyfact.apply(model, FACT)
     hook = model.blocks[0].get_submodule(path).register_forward_hook(lambda *_: seen.append(path))
     if before_apply:
-        pyfact.apply(model, FacTConfig())
-    assert count_calls(model, "gelu") == 1 and seen == [path]
+        pyfact.apply(model, FACT)
+    assert reasons(model) == [f"{path} has a hook", None] and seen == [path]
     hook.remove()
-    assert count_calls(model, "gelu") == 0
+    assert reasons(model) == [None, None]
 
 
-def test_what_fusion_would_miss_runs_unfused():
-    def both(change, **call):
-        outputs = []
-        for fuse in (True, False):
-            model = zoo.adapted("timm_vit", FacTConfig(fuse_blocks=fuse))
-            change(model.blocks[0])
-            torch.manual_seed(0)
-            output = model.blocks[0](torch.randn(2, 5, 32), **call)
-            outputs.append((output, zoo.gradients(model, output)))
-        assert_near(outputs[0][0], outputs[1][0], 1e-5)
-        zoo.assert_same_gradients(outputs[0][1], outputs[1][1])
-
-    both(lambda block: setattr(block.mlp, "act", nn.Tanh()))
-    both(lambda block: setattr(block.attn.proj_drop.train(), "p", 0.5))
-    both(lambda block: block.norm1.requires_grad_(True))
-    both(lambda block: block.mlp.fc2.requires_grad_(True))
-    both(lambda block: None, is_causal=True)
+CHANGES = {
+    "another activation": lambda block: setattr(block.mlp, "act", nn.Tanh()),
+    "an activation in place": lambda block: setattr(block.mlp, "act", nn.ELU(inplace=True)),
+    "another norm": lambda block: setattr(block, "norm2", nn.RMSNorm(32, 1e-5).requires_grad_(False)),
+    "a wrapped linear": lambda block: setattr(block.mlp, "fc2", nn.Sequential(block.mlp.fc2, nn.Tanh())),
+    "a larger eps": lambda block: setattr(block.norm1, "eps", 0.5),
+    "a trained norm": lambda block: block.norm1.requires_grad_(True),
+    "a trained linear": lambda block: block.mlp.fc2.requires_grad_(True),
+    "a trained LayerScale": lambda block: block.ls1.requires_grad_(True),
+    "a write to weight.data": lambda block: block.attn.qkv.weight.data.mul_(2),
+    "explicit attention": lambda block: vars(block.attn).update(fused_attn=False, scale=2.0),
+}
 
 
-def test_attentions_and_hidden_states_are_still_returned():
-    model = zoo.adapted("vit", FacTConfig())
+@pytest.mark.parametrize("config", [FACT, ADAPTER])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_later_change_counts(change, config):
+    model = zoo.adapted("timm_vit_scaled", config)
+    zoo.run(model)
+    CHANGES[change](model.blocks[0])
+    assert_as_unfused(model)
+
+
+@pytest.mark.parametrize("config", [FACT, ADAPTER])
+def test_a_later_attention_scale_counts(config):
+    model = zoo.adapted("vit", config)
+    before = zoo.run(model)
+    blocks_of(model)[0].attention.scaling = 2.0
+    assert reasons(model) == [None, None] and not torch.allclose(zoo.run(model), before, atol=1e-2)
+    assert_as_unfused(model)
+
+
+@pytest.mark.parametrize("before_apply", [False, True])
+@pytest.mark.parametrize("path", ["", "mlp", "layernorm_after"])
+def test_a_patched_class_counts_until_it_is_restored(path, before_apply, monkeypatch):
+    model = zoo.build("vit") if before_apply else zoo.adapted("vit", FACT)
+    cls = type(blocks_of(model)[0].get_submodule(path))
+    forward = cls.forward
+    monkeypatch.setattr(cls, "forward", lambda *args, **kwargs: forward(*args, **kwargs).tanh())
+    if before_apply:
+        zoo.randomize(pyfact.apply(model, FACT))
+    assert all(f"{cls.__name__}.forward has been patched" in reason for reason in reasons(model))
+    assert_near(zoo.run(model), zoo.ByHand(zoo.build("vit"), model).output(), 2e-5)
+    monkeypatch.undo()
+    assert reasons(model) == [None, None]
+
+
+def test_a_layout_that_misdescribes_its_block_is_not_trusted(monkeypatch):
+    class Halving(type(zoo.timm_vit().blocks[0])):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    Halving.forward.__code__ = Halving.forward.__code__.replace(co_qualname=f"{Halving.__qualname__}.forward")
+    known = pyfact.models.known.TIMM_VIT
+    monkeypatch.setattr(pyfact.models.family, "USER_FAMILIES", [])
+    pyfact.register_family(pyfact.Family("halving", Halving, known.linears, layout=known.layout))
+    model = zoo.randomize(pyfact.apply(zoo.timm_vit(block_fn=Halving), FACT))
+    assert reasons(model) == ["its forward does not compute what its layout describes"] * 2
+
+
+@pytest.mark.parametrize("name", ["vit", "clip", "bert"])
+def test_eager_attention_fuses_and_has_second_derivatives(name):
+    def penalty(model):
+        trained = [parameter for parameter in model.pyfact.parameters()]
+        first = torch.autograd.grad(zoo.run(model).square().sum(), trained, create_graph=True)
+        return sum(grad.square().sum() for grad in first)[None]
+
+    model = zoo.adapted(name, FacTConfig(rank=2))
     model.set_attn_implementation("eager")
-    output = model(zoo.inputs()[0], output_attentions=True, output_hidden_states=True)
-    assert (len(output.attentions), len(output.hidden_states)) == (2, 3)
+    assert not any(reasons(model))
+    assert_as_unfused(model, penalty)
 
 
-def saved_bytes(model, pixels):
-    storages = {}
-
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = model(pixels)
-    assert output is not None
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    return sum(size for address, size in storages.items() if address not in weights)
+def test_attentions_and_hidden_states_are_returned_and_fusion_comes_back():
+    model, pixels = zoo.adapted("vit", FACT), zoo.inputs()[0]
+    model.set_attn_implementation("eager")
+    output = model(pixels, output_attentions=True, output_hidden_states=True)
+    assert [tuple(maps.shape) for maps in output.attentions] == [(3, 2, 5, 5)] * 2
+    assert reasons(model) == [None, None]
+    for fused, unfused in zip(
+        model(pixels, output_hidden_states=True).hidden_states, output.hidden_states, strict=True
+    ):
+        assert_near(fused, unfused, 1e-5)
 
 
-def test_vit_b_saves_little_more_than_the_frozen_model():
-    model = hf.ViTModel(hf.ViTConfig(num_hidden_layers=2), add_pooling_layer=False).train().requires_grad_(False)
-    pixels = torch.randn(1, 3, 224, 224)
-    hook = model.embeddings.register_forward_hook(lambda _, args, output: output.requires_grad_())
-    floor = saved_bytes(model, pixels)
-    hook.remove()
-    pyfact.apply(model, FacTConfig(rank=16, dropout=0.1))
-    assert floor < saved_bytes(model, pixels) <= 1.10 * floor
-    with torch.no_grad():
-        assert saved_bytes(model, pixels) == 0
+@pytest.mark.parametrize("name", ["dinov2_swiglu", "bert", "clip", "blip_retrieval"])
+@pytest.mark.parametrize("config", [FacTConfig(rank=4), ADAPTER])
+def test_autocast_on_cpp_is_as_exact_as_torchs(config, name):
+    def error(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            output = zoo.run(model, 16)
+        grads = zoo.gradients(model, output)
+        return torch.cat([(grads[key] - grad).flatten() for key, grad in exact.items()]).norm()
+
+    model = zoo.adapted(name, config)
+    twin = copy.deepcopy(model).double()
+    exact = zoo.gradients(twin, zoo.run(twin, 16))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert {(block.fused, block.backend) for block in zoo.explain(model).blocks} == {(True, "cpp")}
+    with zoo.unfused(), pyfact.use_backend("reference"):
+        torchs = error(model)
+    assert error(model) <= 2 * torchs

@@ -18,8 +18,11 @@ def branch(model, group, depth, x, *ups):
 @pytest.mark.parametrize("name", SERVED)
 def test_starts_as_the_original_and_can_be_switched_off(name):
     model = zoo.build(name)
-    before = zoo.run(model)
-    assert_near(zoo.run(pyfact.apply(model, UniAdapterConfig(4))), before, 1e-6)
+    before, exact = zoo.run(model), zoo.build(name).double()
+    # The kernels sum in another order than torch, which only float64 tells apart from a fault.
+    expected = zoo.run(exact)
+    assert_near(zoo.run(pyfact.apply(exact, UniAdapterConfig(4))), expected, oracle.TOLERANCE[torch.float64])
+    assert_near(zoo.run(pyfact.apply(model, UniAdapterConfig(4))), expected, oracle.TOLERANCE[torch.float32])
     output = zoo.run(zoo.randomize(model))
     assert not torch.allclose(output, before, rtol=1e-4)
     assert all(grad is not None and grad.any() for grad in zoo.gradients(model, output).values())

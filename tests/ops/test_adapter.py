@@ -30,6 +30,14 @@ def test_awkward_shapes(shape, residual, activation, backend):
 
 
 @pytest.mark.parametrize("bottleneck", [128, 512])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS])
+def test_blip_shapes_on_cpu(backend, dtype, bottleneck, threads):
+    inputs = adapter_inputs((130,), 768, bottleneck)
+    compare(uniadapter, oracle.adapter, inputs, backend, dtype, scale=0.6, activation="gelu")
+
+
+@pytest.mark.parametrize("bottleneck", [128, 512])
 @pytest.mark.parametrize(
     "backend, dtype",
     [("reference", torch.float32), ("cpp", torch.float32), ("triton", torch.float16), ("triton", torch.bfloat16)],

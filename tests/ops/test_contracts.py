@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import pyfact
 from pyfact import backends, ops
+from pyfact.backends import processor
 from tests import oracle
 from tests.oracle import BACKENDS, ROOT, compare, device_for, with_named_ups
 
@@ -105,13 +106,15 @@ def test_the_order_of_precedence_and_the_backward_pass(op, launches, monkeypatch
         function(**inputs)
 
 
-def test_auto_avoids_emulated_bf16(monkeypatch):
-    monkeypatch.setattr(backends, "_emulated_on_cpu", lambda dtype: dtype == torch.bfloat16)
-    dtypes, launch = [], backends.launch
-    monkeypatch.setattr(backends, "launch", lambda *args: (dtypes.append(args[3].x.dtype), launch(*args))[1])
-    for op in ("tt_linear", "uniadapter"):
-        compare(*example(op), "auto", torch.bfloat16)
-    assert dtypes == [torch.float32] * 4
+@pytest.mark.parametrize("backend", ["reference", "cpp"])
+@pytest.mark.parametrize("op", ["tt_linear", "uniadapter"])
+def test_torch_is_given_no_product_in_a_dtype_that_the_cpu_emulates(op, backend, monkeypatch):
+    monkeypatch.setattr(processor, "is_native", lambda dtype: dtype != torch.bfloat16)
+    monkeypatch.setattr(backends, "load", backends.load.__wrapped__)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compare(*example(op), backend, torch.bfloat16)
+    products = [e.dtypes()[0] for e in profile.profiler.kineto_results.events() if e.name().endswith(("mm", "mm_"))]
+    assert "double" in products and not any("BFloat16" in dtype for dtype in products)
 
 
 class Recorder(TorchDispatchMode):
@@ -131,7 +134,7 @@ def test_opcheck(op, backend):
     function, _, inputs = example(op)
     with Recorder() as recorder:
         function(**leaves(inputs, device_for(backend)), backend=backend).sum().backward()
-    assert len(recorder.calls) == (1 if op == "tt_weight" else 2)
+    assert len(recorder.calls) == 2
     for registered, args in recorder.calls:
         torch.library.opcheck(registered, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
 
@@ -208,9 +211,7 @@ def test_drawn_shapes_strides_dtypes_and_gradients(op, backend):
             )
             options = {"dropout": data.draw(st.sampled_from([0, 0.2])), "training": True} if form == "linear" else {}
             inputs = {name: t for name, t in inputs.items() if form == "linear" or name not in ("x", "bias")}
-        dtypes = (
-            [torch.float32] + [torch.float16, torch.bfloat16] * on_triton + [torch.float64] * (backend == "reference")
-        )
+        dtypes = [torch.float32] + ([torch.float64] if backend == "reference" else [torch.float16, torch.bfloat16])
         frozen = data.draw(st.sets(st.sampled_from(sorted(inputs))))
         arrange = ARRANGEMENTS[data.draw(st.sampled_from(sorted(ARRANGEMENTS)))]
         compare(

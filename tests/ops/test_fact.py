@@ -1,9 +1,7 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from pyfact import ops, reference
-from pyfact.ops.factored import Prologue, Update, draw_mask, factored_linear
 from tests import oracle
 from tests.oracle import BACKENDS, CPU_LEVELS, compare, fact_inputs
 
@@ -56,7 +54,7 @@ def test_vit_b_shapes_on_triton(kind, shape, dtype, backend):
     check(kind, fact_inputs(kind, (rows,), *shape, 768, 16), backend, dtype, **DROP)
 
 
-@pytest.mark.parametrize("backend", ["reference", "auto", *STRATEGIES])
+@pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS, *STRATEGIES])
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind, fp32", [("tt", ()), ("tucker", ("u", "v", "core", "p")), ("matrix_batch", ("u", "v"))])
 def test_half_precision(kind, fp32, dtype, backend):
@@ -80,17 +78,13 @@ def test_one_gradient_at_a_time(trained, backend):
     check("tt", inputs, backend, frozen=set(inputs) - {trained}, **DROP)
 
 
-@pytest.mark.parametrize("threads", [2, 3])
-def test_threads_share_the_rows(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        check("tt", fact_inputs("tt", (503,), 200, 100, 100, 8), "cpp", **DROP)
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize("backend", CPU_LEVELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_threads_share_the_rows(kind, backend, threads):
+    check(kind, fact_inputs(kind, (503,), 200, 100, 100, 8), backend, **DROP)
 
 
-def test_long_sums_stay_in_fp32():
+def test_long_sums_stay_in_fp32_on_triton():
     """Equal rows stall a bf16 sum at 256 terms."""
     rows = 100_000 if torch.cuda.is_available() else 16 * 64 * 6
     x, u, core, v, weight = (
@@ -104,38 +98,10 @@ def test_long_sums_stay_in_fp32():
 
 @pytest.mark.parametrize(
     "backend, dtype",
-    [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, *STRATEGIES)), *(("triton", h) for h in HALVES)],
-)
-@pytest.mark.parametrize(
-    "prologue, parts, out, width", [("gelu", 1, 37, 100), ("layer_norm", 1, 100, 37), ("layer_norm", 3, 111, 37)]
-)
-@pytest.mark.parametrize(
-    "kind, rank, frozen", [("tt", 40, ()), ("matrix_batch", 3, ()), ("tt", 4, ("u",)), ("tt", 4, ("x",))]
-)
-def test_fused_neighbours(kind, rank, frozen, prologue, parts, out, width, backend, dtype):
-    inputs = fact_inputs(kind, (35,), out, width, 37, rank)
-    inputs["x"] = 2 * inputs["x"] + 1
-    inputs |= {"gamma": torch.randn(width), "beta": torch.randn(width)}
-    inputs["residual"] = torch.randn(35, out) if parts == 1 else None
-
-    def fused(x, weight, bias, u, v, gamma, beta, residual, backend, core=None):
-        update = Update(u, core, v) if kind == "tt" else ops.fact.matrix_batch_update(u, v)
-        keep = draw_mask(x, ops.factored.mask_width(update, out), 0.25, True)
-        before = Prologue(prologue, gamma, beta, 1e-3) if prologue == "layer_norm" else Prologue(prologue)
-        options = {"keep": keep, "dropout": 0.25, "scale": 0.7, "dtype": dtype, "backend": backend}
-        weights, biases = weight.chunk(parts), bias.chunk(parts)
-        return torch.cat(factored_linear(x, weights, biases, update, prologue=before, residual=residual, **options), 1)
-
-    def plain(x, gamma, beta, residual, **rest):
-        z = F.gelu(x) if prologue == "gelu" else F.layer_norm(x, (width,), gamma, beta, 1e-3)
-        return oracle.fact_linear(z, **rest, **DROP) + (0 if residual is None else residual)
-
-    compare(fused, plain, inputs, backend, dtype, frozen=("gamma", "beta", *frozen))
-
-
-@pytest.mark.parametrize(
-    "backend, dtype",
-    [*((b, torch.float32) for b in ("reference", *CPU_LEVELS, "triton")), *(("triton", h) for h in HALVES)],
+    [
+        *((b, torch.float32) for b in ("reference", *CPU_LEVELS, "triton")),
+        *((b, h) for b in ("cpp", "triton") for h in HALVES),
+    ],
 )
 @pytest.mark.parametrize("shape", [(83, 50, 37, (3, 20, 7)), (9, 5, 16, 1), (384, 192, 192, 32)])
 @pytest.mark.parametrize("kind", ["tt", "tucker"])

@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 import transformers as hf
+from accelerate.state import AcceleratorState
 from PIL import Image
 
 from pyfact.__main__ import main
@@ -27,6 +28,12 @@ def write_video(file, images):
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerator():
+    """accelerate keeps the first run's precision for the whole process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="session")

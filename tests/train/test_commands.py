@@ -24,9 +24,20 @@ def test_finetune_then_predict(method, command, vit, colours, tmp_path):
     metrics = metrics_of(tmp_path)
     assert metrics["accuracy"] == 1 and metrics["history"][-1]["loss"] < metrics["history"][0]["loss"]
     assert f"images/s, {metrics['backend']} back end" in printed
+    assert f"2 of 2 blocks fused on {metrics['backend']}; {metrics['precision']}" in printed
     assert Image.open(tmp_path / "curves.png").width > 500 and not (tmp_path / "progress.pt").exists()
     lines = command("predict", tmp_path, *(colours / colour / "0.png" for colour in COLOURS)).splitlines()
     assert [line.split("\t")[1] for line in lines] == list(COLOURS)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the run would take the GPU")
+@pytest.mark.parametrize(
+    "native, asked, taken", [(True, "auto", "bf16"), (False, "auto", "fp32"), (True, "fp32", "fp32")]
+)
+def test_auto_takes_bf16_on_a_cpu_that_has_it(native, asked, taken, command, vit, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.processor, "is_native", lambda dtype: native or dtype == torch.float32)
+    command("finetune", "--model", vit, "--data", colours, "--precision", asked, "--out", tmp_path, "--batch-size", 8)
+    assert (metrics_of(tmp_path)["precision"], metrics_of(tmp_path)["accuracy"]) == (taken, 1)
 
 
 def test_an_earlier_run_is_kept(command, vit, colours, tmp_path):

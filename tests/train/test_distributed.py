@@ -39,6 +39,7 @@ def test_gradients_and_saved_adapters(tmp_path):
 def test_finetune(launcher, method, extra, command, vit, colours, tmp_path):
     """The last batch has one image, so one process has no share of it."""
     arguments = "finetune", "--model", vit, "--data", colours, "--method", method, "--epochs", 2, "--batch-size", 13
+    arguments += "--precision", "fp32"
     command(*arguments, "--out", tmp_path / "one")
     assert launch(launcher, "pyfact", *arguments, *extra, "--out", tmp_path / "two").count("held-out accuracy") == 1
     one, two = (json.loads((tmp_path / name / "metrics.json").read_bytes()) for name in ("one", "two"))

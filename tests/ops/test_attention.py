@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from pyfact.backends.calls import AttentionCall
+from pyfact.executor import run
+from tests.oracle import CPU_LEVELS, compare, random
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+EVERYWHERE = pytest.mark.parametrize(
+    "backend, dtype",
+    [
+        *((backend, torch.float32) for backend in ("reference", *CPU_LEVELS[:-1])),
+        ("cpp", torch.bfloat16),
+        ("cpp:portable", torch.float16),
+    ],
+)
+
+
+def check(backend, dtype, batch, heads, tokens, keys, width, *, mask=None, causal=False, keep=None, queries=None):
+    """Self-attention reads q, k and v from one array."""
+
+    def fused(backend, **sources):
+        call = AttentionCall(tuple(sources.values()), heads, 0.3, mask, causal, keep, 1.25 if dropping else 1, queries)
+        return run(call, backend)[0]
+
+    def plain(**sources):
+        parts = sources["qkv"].chunk(3, -1) if "qkv" in sources else sources.values()
+        q, k, v = (part.unflatten(-1, (heads, width)).transpose(1, 2) for part in parts)
+        scores, allowed = 0.3 * q[:, :, :queries] @ k.mT, torch.ones(queries or tokens, keys, dtype=torch.bool)
+        allowed = allowed.tril() if causal else allowed
+        if mask is not None:
+            scores, allowed = (scores, allowed & mask) if mask.dtype == torch.bool else (scores + mask, allowed)
+        weights = scores.exp() * allowed
+        shares = weights / weights.sum(-1, keepdim=True).clamp(min=1e-100)
+        return ((shares * keep * 1.25 if dropping else shares) @ v).transpose(1, 2).flatten(2)
+
+    dropping, lengths = keep is not None, {"q": tokens, "k": keys, "v": keys}
+    inputs = {name: random(batch, length, heads * width) for name, length in lengths.items()}
+    inputs = {"qkv": torch.cat(list(inputs.values()), -1)} if tokens == keys else inputs
+    compare(fused, plain, inputs, backend, dtype)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("sizes", [(2, 3, 197, 197, 64), (3, 2, 50, 131, 21), (1, 1, 1, 2, 3), (1, 2, 5, 5, 80)])
+def test_shapes(sizes, backend, dtype, threads):
+    check(backend, dtype, *sizes)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("keys", [101, 67])
+def test_causal_with_dropout(keys, backend, dtype):
+    check(backend, dtype, 2, 2, 101, keys, 12, causal=True, keep=torch.rand(2, 2, 101, keys) > 0.2)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("shape", [(3, 1, 1, 35), (1, 2, 53, 35), (53, 35)])
+@pytest.mark.parametrize("kind", ["flags", "numbers"])
+def test_masks(kind, shape, backend, dtype):
+    allowed = torch.rand(shape) > 0.4
+    allowed[(0,) * (len(shape) - 1)] = False  # such a query gives zeros
+    mask = allowed if kind == "flags" else torch.randn(shape).masked_fill(~allowed, -torch.inf)
+    check(backend, dtype, 3, 2, 53, 35, 8, mask=mask)
+
+
+@EVERYWHERE
+def test_only_the_first_tokens_attend(backend, dtype):
+    check(backend, dtype, 3, 2, 19, 19, 8, queries=2, keep=torch.rand(3, 2, 2, 19) > 0.2)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable"])
+def test_huge_scores_and_a_nan_stay_in_their_sample(backend):
+    qkv = 100 * random(3, 9, 24)
+    qkv[1, 4, 8] = torch.nan
+    out = run(AttentionCall((qkv,), 1, 1.0), backend)[0]
+    q, k, v = qkv.double().chunk(3, -1)
+    torch.testing.assert_close(out.double(), (q @ k.mT).softmax(-1) @ v, rtol=1e-5, atol=1e-4, equal_nan=True)

@@ -1,0 +1,153 @@
+"""A linear with its neighbours fused in, as blocks call it: several weights, a prologue and an epilogue."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pyfact.backends.calls import ACTIVATIONS, Adaptation, Band, LinearCall, Norm, NormCall, Prologue, Scaling, Update
+from pyfact.executor import run
+from tests import oracle
+from tests.oracle import CPU_LEVELS, compare, random
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+FORMULAS = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
+ON_CPU = [(level, dtype) for level in CPU_LEVELS for dtype in (torch.float32, torch.bfloat16)]
+OTHERS = [("reference", torch.float32), ("cpp", torch.float16), ("cpp:portable", torch.float16)]
+ON_TRITON = [("triton:fused", torch.float32), ("triton:cublas", torch.float32), ("triton", torch.bfloat16)]
+EVERYWHERE = pytest.mark.parametrize("backend, dtype", ON_CPU + OTHERS + ON_TRITON)
+BLOCK, EPS = 37, 1e-3
+
+
+def check(
+    backend,
+    dtype,
+    *,
+    lead=(5, 7),
+    width=50,
+    heights=(83,),
+    adapted=(0,),
+    rank=5,
+    before=None,
+    gated=False,
+    scaled=False,
+    residual=False,
+    frozen=(),
+):
+    """`adapted` are the indices of the weights that have an update."""
+    out, device = sum(heights), oracle.device_for(backend)
+    bands = tuple(Band(sum(heights[:index]), heights[index]) for index in adapted)
+    out_blocks = [-(-band.width // BLOCK) for band in bands]
+    inputs = {
+        "x": 2 * random(*lead, width * (1 + gated)) + 1,
+        "weight": random(out, width, fan_in=width),
+        "bias": random(out),
+        "gamma": random(width),
+        "beta": random(width) if before == "norm" else None,
+        "gain": random(out),
+        "residual": random(*lead, out) if residual else None,
+        "u": random(BLOCK, rank, fan_in=width) if adapted else None,
+        "core": random(sum(out_blocks), -(-width // BLOCK), rank, rank, fan_in=rank) if adapted else None,
+        "v": random(BLOCK, rank, fan_in=rank) if adapted else None,
+    }
+    keep, per_sample = torch.rand(*lead, out, device=device) > 0.3, torch.arange(lead[0], device=device) % 3 * 0.7
+    rank_keep = torch.rand(keep[..., 0].numel(), sum(out_blocks) * rank, device=device) > 0.25
+
+    def fused(x, weight, bias, gamma, beta, gain, residual, u, core, v, backend):
+        is_norm = before in ("norm", "norm without bias")
+        call = LinearCall(
+            x,
+            weight.split(heights),
+            bias.split(heights),
+            dtype,
+            dtype,
+            Adaptation(Update(u, core, v), bands, 0.7, rank_keep) if adapted else None,
+            Prologue(Norm(gamma, beta, EPS)) if is_norm else Prologue(None, before or "none", gated),
+            Scaling(1.3, gain, keep, per_sample) if scaled else None,
+            residual,
+        )
+        return run(call, backend)[0]
+
+    def plain(x, weight, bias, gamma, beta, gain, residual, u, core, v):
+        if before in FORMULAS:
+            z = FORMULAS[before](x[..., :width]) * (x[..., width:] if gated else 1)
+        else:
+            z = F.layer_norm(x, (width,), gamma, beta, EPS) if before else x
+        y, b = F.linear(z, weight, bias), 0
+        for band in bands:
+            for start in range(0, band.width, BLOCK):
+                h = sum(part @ u[: part.shape[-1]] @ core[b, a] for a, part in enumerate(z.split(BLOCK, -1)))
+                update = (h * rank_keep.view(*lead, -1, rank)[..., b, :]) @ v[: band.width - start].T
+                at, b = band.start + start, b + 1
+                y = y + 0.7 * F.pad(update, (at, out - at - update.shape[-1]))
+        y = y * 1.3 * gain * keep * per_sample[:, None, None] if scaled else y
+        return y if residual is None else y + residual
+
+    compare(fused, plain, inputs, backend, dtype, frozen=("gamma", "beta", "gain", *frozen))
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("before", ["norm", "norm without bias", *ACTIVATIONS[1:]])
+def test_prologues(before, backend, dtype):
+    check(backend, dtype, before=before, residual=True)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("before", ["silu", "gelu"])
+def test_gates(before, backend, dtype):
+    check(backend, dtype, before=before, gated=True)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("adapted", [(), (0,)])
+def test_the_epilogue(adapted, backend, dtype):
+    check(backend, dtype, adapted=adapted, before="gelu", scaled=True, residual=True)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("adapted", [(0, 1, 2), (0, 2), (1,), ()])
+def test_weights_of_unequal_heights(adapted, backend, dtype):
+    check(backend, dtype, heights=(74, 9, 45), adapted=adapted, before="norm")
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp", "triton"])
+@pytest.mark.parametrize("before", ["norm", "gelu"])
+@pytest.mark.parametrize("frozen", [("x",), ("u",), ("x", "u", "core"), ("u", "core", "v", "weight", "bias")])
+def test_some_gradients(frozen, before, backend):
+    check(backend, torch.float32, before=before, rank=40, frozen=frozen)
+
+
+@pytest.mark.parametrize("backend, dtype", ON_CPU)
+@pytest.mark.parametrize("before", ["norm", "gelu"])
+def test_threads_share_the_work(before, backend, dtype, threads):
+    sizes = {"lead": (7, 71), "width": 150, "heights": (100, 111), "adapted": (0, 1)}
+    check(backend, dtype, **sizes, before=before, scaled=True, residual=True)
+
+
+@pytest.mark.parametrize("backend, dtype", ON_CPU + OTHERS)
+def test_a_norm_on_its_own(backend, dtype, threads):
+    def fused(x, weight, bias, backend):
+        return run(NormCall(x, Norm(weight, bias, EPS), dtype), backend)[0]
+
+    inputs = {"x": 2 * random(3, 170, 101) + 1, "weight": random(101), "bias": random(101)}
+    compare(fused, lambda x, weight, bias: F.layer_norm(x, (101,), weight, bias, EPS), inputs, backend, dtype)
+
+
+@pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
+@pytest.mark.parametrize("activation", FORMULAS)
+def test_activations_far_from_zero(activation, backend):
+    x = torch.tensor([0.0, 1e-30, 0.5, 3, 9, 30, 90, 1e4, torch.nan])
+    x = torch.cat([x, -x])[:, None].requires_grad_()
+    exact, prologue = x.detach().double().requires_grad_(), Prologue(None, activation)
+    oracle.device_for(backend)
+    y = run(LinearCall(x, (torch.ones(1, 1),), (None,), x.dtype, x.dtype, None, prologue), backend)[0]
+    expected = FORMULAS[activation](exact)
+    (y.sum() + expected.sum()).backward()
+    for actual, wanted in ((y, expected), (x.grad, exact.grad)):
+        torch.testing.assert_close(actual.double(), wanted, rtol=1e-6, atol=1e-6, equal_nan=True)
