@@ -1,4 +1,7 @@
-import math
+"""The authors' checkpoints: tiny ones with expected values of our own, and real ones where they are at hand."""
+
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -7,66 +10,79 @@ from safetensors.torch import load_file
 
 import pyfact
 from tests import zoo
+from tests.checkpoints import authors_formulas as formulas
 from tests.oracle import GOLDEN, assert_near, needs_golden
 
 
-def sine_pixels(*shape):
-    return torch.sin(0.37 * torch.arange(math.prod(shape), dtype=torch.float64) + 0.5).float().view(shape)
+class Source(NamedTuple):
+    folder: Path
+    vit: str | Path
+    blip: str | Path
+
+    def pixels(self, model, batch):
+        size = getattr(model.config, "vision_config", model.config).image_size
+        return formulas.sine_pixels(batch, 3, size, size)
+
+    def load(self, name):
+        return torch.load(self.folder / f"{name}.pt", weights_only=True)
+
+    def expected(self, name):
+        return load_file(self.folder / f"{name}_expected.safetensors")
 
 
-def assert_within_1e_4(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+TINY = Source(formulas.FIXTURES, formulas.FIXTURES / "vit", formulas.FIXTURES / "blip")
+REAL = Source(GOLDEN, "google/vit-base-patch16-224-in21k", "Salesforce/blip-vqa-base")
+sources = pytest.mark.parametrize(
+    "source",
+    [pytest.param(TINY, id="tiny"), pytest.param(REAL, id="real", marks=[needs_golden, pytest.mark.pretrained])],
+)
 
 
-@needs_golden
-@pytest.mark.pretrained
-@pytest.mark.parametrize("name, scale", [("fact_tt", 1.0), ("fact_tk", 0.1)])
-def test_fact(name, scale):
-    expected = load_file(GOLDEN / f"{name}_expected.safetensors")
-    model = hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224-in21k")
-    pyfact.import_checkpoint(model, GOLDEN / f"{name}.pt", scale=scale)
-    with pyfact.use_backend("cpp"):
-        output = model(sine_pixels(2, 3, 224, 224), labels=torch.tensor([3, 7]))
+def assert_matches(results, expected):
+    for key, result in results.items():
+        if key.startswith("grad."):
+            assert_near(result, expected[key], 1e-4, key)
+        else:
+            torch.testing.assert_close(result.double(), expected[key].double(), rtol=0, atol=1e-4)
+
+
+@sources
+@pytest.mark.parametrize("name, scale", formulas.FACT_SCALES.items())
+def test_fact(source, name, scale):
+    model = hf.AutoModelForImageClassification.from_pretrained(source.vit, num_labels=10)
+    pixels, expected = source.pixels(model, 2), source.expected(name)
+    assert_matches(formulas.fact(model, source.load(name), scale, pixels), expected)
+
+    pyfact.import_checkpoint(model, source.folder / f"{name}.pt", scale=scale)
+    output = model(pixels, labels=formulas.LABELS)
     output.loss.backward()
-    assert_within_1e_4(output.logits, expected["logits"])
     shared, head = model.pyfact.vision.stage0, model.classifier
-    grads = {"FacTu.weight": shared.u.grad.T, "FacTv.weight": shared.v.grad, "head.weight": head.weight.grad}
-    for key, grad in (grads | {"head.bias": head.bias.grad}).items():
-        assert_near(grad, expected[f"grad.{key}"], 1e-4, key)
+    grads = shared.u.grad.T, shared.v.grad, head.weight.grad, head.bias.grad
+    named = {f"grad.{key}": grad for key, grad in zip(formulas.FACT_GRADIENTS, grads, strict=True)}
+    assert_matches({"logits": output.logits} | named, expected)
 
 
-@needs_golden
-@pytest.mark.pretrained
-@torch.no_grad()
-def test_uniadapter(tmp_path):
-    expected = load_file(GOLDEN / "uniadapter_expected.safetensors")
-    with_kv = torch.load(GOLDEN / "uniadapter.pt", weights_only=True)
-    with_kv["model"] |= torch.load(GOLDEN / "uniadapter_kv.pt", weights_only=True)["model"]
+@sources
+def test_uniadapter(source, tmp_path):
+    model, expected = hf.BlipForQuestionAnswering.from_pretrained(source.blip), source.expected("uniadapter")
+    inputs = source.pixels(model, 1), expected["input_ids"], expected["decoder_input_ids"]
+    with_kv = source.load("uniadapter")
+    with_kv["model"] |= source.load("uniadapter_kv")["model"]
     torch.save(with_kv, tmp_path / "kv.pt")
-    model, ids = hf.BlipForQuestionAnswering.from_pretrained("Salesforce/blip-vqa-base"), expected["input_ids"]
-    pyfact.import_checkpoint(model, GOLDEN / "uniadapter.pt", scale=0.1)
-    image = model.vision_model(sine_pixels(1, 3, 384, 384))[0]
-    assert_within_1e_4(image[:, :4], expected["vision"])
-    assert_within_1e_4(model.text_encoder(ids)[0], expected["text"])
+    assert_matches(formulas.uniadapter(model, with_kv["model"], *inputs, "_kv"), expected)
 
-    def check(suffix):
-        states = model.text_encoder(ids, encoder_hidden_states=image)[0]
-        assert_within_1e_4(states, expected[f"multimodal{suffix}"])
-        decoded = model.text_decoder.bert(expected["decoder_input_ids"], encoder_hidden_states=states, is_decoder=True)
-        assert_within_1e_4(decoded[0], expected[f"decoder{suffix}"])
-
-    check("")
+    pyfact.import_checkpoint(model, source.folder / "uniadapter.pt", scale=0.1)
+    assert_matches(formulas.blip_states(model, *inputs), expected)
     pyfact.save_adapter(pyfact.import_checkpoint(model, tmp_path / "kv.pt"), tmp_path / "ours")
     pyfact.load_adapter(pyfact.remove_adapter(model), tmp_path / "ours")
-    check("_kv")
+    assert_matches(formulas.blip_states(model, *inputs, "_kv"), expected)
 
 
-@needs_golden
 @pytest.mark.parametrize("name", ["fact_tt.pt", "uniadapter.pt"])
 def test_a_checkpoint_for_another_model_changes_nothing(name):
     model = zoo.build("vit")
     with pytest.raises(pyfact.AdapterError, match=f"cannot load .*{name}"):
-        pyfact.import_checkpoint(model, GOLDEN / name, scale=1.0)
+        pyfact.import_checkpoint(model, TINY.folder / name, scale=1.0)
     assert not hasattr(model, "pyfact")
 
 
