@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import re
 from pathlib import Path
+from typing import TypedDict
 
 import torch
 
@@ -12,7 +13,13 @@ from pyfact.info import versions
 
 RESULTS = Path(__file__).parent / "results"
 # Virtual machines call all of these "AMD EPYC". By family, and whether it has AVX-512.
-AMD_CORES = {("23", False): "Zen 2", ("25", False): "Zen 3", ("25", True): "Zen 4", ("26", True): "Zen 5"}
+AMD_CORES = {("25", False): "Zen 3", ("25", True): "Zen 4", ("26", True): "Zen 5"}
+
+
+class Machine(TypedDict):
+    device: str
+    threads: int
+    versions: dict[str, str]
 
 
 def _cpuinfo(field: str) -> str:
@@ -27,7 +34,8 @@ def device_name() -> str:
         return torch.cuda.get_device_name()
     family, name = _cpuinfo("cpu family"), _cpuinfo("model name") or platform.machine()
     if _cpuinfo("vendor_id") == "AuthenticAMD":
-        name = "AMD " + AMD_CORES.get((family, "avx512f" in _cpuinfo("flags")), f"family {family}")
+        unnamed = f"family {family} model {_cpuinfo('model')}"
+        name = "AMD " + AMD_CORES.get((family, "avx512f" in _cpuinfo("flags")), unnamed)
     instructions = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
     return f"{name} ({instructions}{' with bf16' * processor.is_native(torch.bfloat16)})"
 
@@ -37,6 +45,6 @@ def results_name() -> str:
     return f"speed-{'cuda' if torch.cuda.is_available() else 'cpu'}-{kind}.json"
 
 
-def describe() -> dict[str, object]:
+def describe() -> Machine:
     peft = next((found.version for found in importlib.metadata.distributions(name="peft")), "not installed")
     return {"device": device_name(), "threads": torch.get_num_threads(), "versions": versions() | {"peft": peft}}

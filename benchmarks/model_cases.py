@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import pyfact
 from pyfact import reference
+from pyfact.backends import processor
 from pyfact.config import Config
 from pyfact.models.blocks.fused import FusedBlock
 from pyfact.models.family import find_blocks
@@ -133,6 +134,8 @@ def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
     if setup.device == "cpu" and not setup.tiny:
         rivals["library"] = _step(_adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
         rivals[LIMIT] = Rival(limit(setup.product_dtype, setup.rows, 768, layers=12))
+        if setup.precision == "fp32" and processor.is_native(torch.bfloat16):  # checked in its own case
+            rivals["bf16"] = _step(_adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
     return rivals
 
 

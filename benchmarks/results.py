@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import TypedDict
 
-from .machine import describe, results_name
+from .machine import Machine, describe, results_name
 
 OURS, FLOOR, LIMIT = "pyfact", "floor", "limit"
 
@@ -21,10 +21,7 @@ class Result(TypedDict):
     rivals: dict[str, Timing]
 
 
-class Machine(TypedDict):
-    device: str
-    threads: int
-    versions: dict[str, str]
+class Speeds(Machine):
     cases: dict[str, Result]
 
 
@@ -32,6 +29,10 @@ def ratio(result: Result, rival: str, over: str = FLOOR) -> float:
     """The median over the rounds of one rival's time over another's in the same round."""
     pairs = zip(*(result["rivals"][name]["microseconds"] for name in (rival, over)), strict=True)
     return statistics.median(a / b for a, b in pairs)
+
+
+def saved_ratio(result: Result, rival: str = OURS) -> float:
+    return result["rivals"][rival]["saved_bytes"] / result["rivals"][FLOOR]["saved_bytes"]
 
 
 def summary(result: Result) -> str:

@@ -39,12 +39,13 @@ std::vector<std::string> supported_levels() {
   return names;
 }
 
-bool made_by_amd() {
+// As far as the choice of GEMM needs to know.
+std::string cpu_kind() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd");
-#else
-  return false;
+  if (__builtin_cpu_is("znver1")) return "zen1";
+  if (__builtin_cpu_is("amd")) return "amd";
 #endif
+  return "other";
 }
 
 const Kernels& on(const Machine& machine) {
@@ -251,7 +252,7 @@ PYBIND11_MODULE(_C, m) {
   using py::arg;
   const py::call_guard<py::gil_scoped_release> unlocked;
   m.def("supported_levels", supported_levels);
-  m.def("made_by_amd", made_by_amd);
+  m.def("cpu_kind", cpu_kind);
   m.def("input_forward", input_forward, unlocked);
   m.def("input_backward", input_backward, unlocked, arg(), arg(), arg(), arg("dz"), arg("dt"), arg("addend"), arg("dx"),
         arg("ddown"));

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import pytest
 import torch
@@ -184,8 +183,8 @@ ROLE_BY_NAME = [
 class ByHand:
     """A float64 copy of an adapted model, run as the plain model on dense weights built from its factors."""
 
-    plain: Any
-    model: Any
+    plain: torch.nn.Module
+    model: torch.nn.Module
 
     def output(self):
         plain, config = copy.deepcopy(self.plain).double(), self.model.pyfact.config

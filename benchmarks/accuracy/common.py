@@ -6,16 +6,23 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.machine import RESULTS, describe
+from benchmarks.machine import RESULTS, Machine, describe
 from pyfact.train.finetune import write_json
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["shirt", "pants", "sweater", "dress", "coat", "sandal", "blouse", "sneaker", "bag", "boot"]
+
+Run = dict[str, float]  # its accuracy, its number of parameters, and whatever else the experiment notes
+
+
+class Runs(Machine):
+    protocol: Mapping[str, object]
+    runs: dict[str, Run]
 
 
 def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Image, str]]:
@@ -43,7 +50,7 @@ def make_parser(description: str | None, results: str, model: str, sizes: Mappin
 class RunLog:
     """The file is read afresh at each step, so that several processes can fill it with different runs."""
 
-    def __init__(self, file: Path, protocol: dict[str, Any]) -> None:
+    def __init__(self, file: Path, protocol: Mapping[str, object]) -> None:
         self.file, self.protocol = file, protocol
         self.read()
 
@@ -51,7 +58,7 @@ class RunLog:
     def for_options(cls, options: argparse.Namespace) -> Self:
         return cls(options.out, {name: v for name, v in vars(options).items() if name not in ("data", "out", "only")})
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> Runs:
         if not self.file.exists():
             return {**describe(), "protocol": self.protocol, "runs": {}}
         content = json.loads(self.file.read_bytes())
@@ -59,7 +66,7 @@ class RunLog:
             raise SystemExit(f"{self.file} holds runs of another protocol; pass another --out")
         return content
 
-    def run(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def run(self, name: str, measure: Callable[[], Run]) -> Run:
         if finished := self.read()["runs"].get(name):
             return finished
         start = time.process_time()

@@ -3,26 +3,26 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 import pyfact
+from pyfact.config import Config
 from pyfact.models.family import find_blocks
 from pyfact.train.classification import classification_task, logits_of
 from pyfact.train.labelled import Example, Labelled
 from pyfact.train.loop import fit, make_accelerator
 from pyfact.train.settings import Settings
 
-from .common import CLASSES, RunLog, fashion_mnist, make_parser
+from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 
 SIZES = {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}
 PROMPTS = 4
 HEAD_GAIN = 50
 # Each method gets two learning rates, a factor of four apart, around its usual one.
-METHODS: dict[str, tuple[Any, float]] = {
+METHODS: dict[str, tuple[Config | str, float]] = {
     "TT, rank 8": (pyfact.FacTConfig("tt", 8), 2.5e-3),
     "Tucker, rank 16": (pyfact.FacTConfig("tucker", 16), 2.5e-3),
     "LoRA, rank 8, q and v": (pyfact.FacTConfig("matrix_batch", 8, roles=("q", "v")), 1e-3),
@@ -39,8 +39,8 @@ SOLVED_PROBE, PROBE_STRENGTHS = "Linear probe, to convergence", (0.01, 0.04)  # 
 def add_prompts(model: nn.Module) -> None:
     """Deep visual prompt tuning: each block sees tokens of its own, whose outputs are dropped."""
 
-    def append(block: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return torch.cat([args[0], block.prompts.expand(len(args[0]), -1, -1)], 1), *args[1:]
+    def append(block: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return torch.cat([args[0], block.get_parameter("prompts").expand(len(args[0]), -1, -1)], 1), *args[1:]
 
     for block in find_blocks(model):
         block.module.prompts = nn.Parameter(nn.init.xavier_uniform_(torch.empty(PROMPTS, block.width)))
@@ -48,7 +48,7 @@ def add_prompts(model: nn.Module) -> None:
         block.module.register_forward_hook(lambda _, args, output: output[:, :-PROMPTS])
 
 
-def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto") -> dict[str, Any]:
+def train(method: Config | str, settings: Settings, data: Labelled, backend: str = "auto") -> Run:
     task = classification_task(settings, data)
     if not isinstance(method, str):
         pyfact.apply(task.model, method)
@@ -68,7 +68,7 @@ def train(method: Any, settings: Settings, data: Labelled, backend: str = "auto"
 
 
 @torch.no_grad()
-def solve_probe(strength: float, settings: Settings, data: Labelled) -> dict[str, Any]:
+def solve_probe(strength: float, settings: Settings, data: Labelled) -> Run:
     """A few epochs leave a linear head short of its best, which would flatter the other methods."""
     task = classification_task(settings, data).eval()
     task.model.classifier = nn.Identity()
@@ -81,7 +81,7 @@ def solve_probe(strength: float, settings: Settings, data: Labelled) -> dict[str
     return {"accuracy": probe.score(*features(data.test)), "C": strength, "parameters": 0}
 
 
-def best(trials: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def best(trials: Sequence[Run]) -> Run:
     return max(trials, key=lambda trial: trial["accuracy"])
 
 

@@ -6,7 +6,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import pyfact
 from pyfact.train.labelled import Example, digits
@@ -15,7 +14,7 @@ from pyfact.train.loop import Metrics, Runner, fit, make_accelerator
 from pyfact.train.rows import Row
 from pyfact.train.settings import Settings
 
-from .common import CLASSES, RunLog, fashion_mnist, make_parser
+from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 
 # The paper's scale, 0.1, learns too slowly for a run this short.
 ADAPTER = pyfact.UniAdapterConfig(bottleneck=64, scale=1.0)
@@ -66,7 +65,7 @@ class ClipQuestions(Questions):
         return super().score(answers) | {"item_weight": on_item}
 
 
-def scores_of(task: Questions, *, train: bool) -> dict[str, Any]:
+def scores_of(task: Questions, *, train: bool) -> Run:
     accelerator = make_accelerator("fp32")
     if train:
         scores = fit(accelerator, task, task.settings, evaluate_each_epoch=False, quiet=True)[-1]
@@ -100,7 +99,7 @@ class Experiment:
         )
         self.adapters = options.out.with_suffix(".adapters")
 
-    def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int, backend: str = "auto") -> dict[str, Any]:
+    def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int, backend: str = "auto") -> Run:
         task = Questions(replace(self.settings, seed=seed), *self.images)
         if config is not None:
             pyfact.apply(task.model, config)
@@ -110,7 +109,7 @@ class Experiment:
             pyfact.save_adapter(task.model, self.adapters / str(seed))
         return scores
 
-    def on_clips(self, frame_scores: str, train: bool, seed: int) -> dict[str, Any]:
+    def on_clips(self, frame_scores: str, train: bool, seed: int) -> Run:
         if not (self.adapters / str(seed)).exists():
             self.on_images(ADAPTER, seed)
         settings = replace(self.settings, seed=seed, lr=CLIP_LEARNING_RATE, frame_scores=frame_scores)

@@ -41,10 +41,10 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def own_gemm_is_faster(dtype: torch.dtype) -> bool:
-    """By the measurements in docs/kernels.md. A CPU on which ours was never timed gets the library's."""
+    """By the table in docs/kernels.md. A CPU on which ours was never timed gets the library's."""
     if not processor.is_native(dtype):
         return True
-    return kernels.made_by_amd() and "avx512" in LEVELS
+    return kernels.cpu_kind() == "zen1" or (kernels.cpu_kind() == "amd" and "avx512" in LEVELS)
 
 
 class Product(NamedTuple):

@@ -26,7 +26,7 @@ def test_each_block_that_is_not_fused_says_why():
 
     pixels, ids, _ = zoo.inputs()
     model, unfused = zoo.adapted("vit", FacTConfig()), zoo.adapted("vit", FacTConfig(fuse_blocks=False))
-    assert reasons(unfused, pixel_values=pixels) == {("reference", "fuse_blocks is False")}
+    assert reasons(unfused, pixel_values=pixels) == {("reference", "fuse_blocks is off")}
     with pyfact.disable_adapter(model):
         assert reasons(model, pixel_values=pixels) == {("torch", "its adapter is switched off")}
     model.set_attn_implementation("eager")

@@ -10,7 +10,7 @@ from torch import nn
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
 from tests import zoo
-from tests.oracle import BACKENDS, assert_near, device_for
+from tests.oracle import assert_near, device_for
 
 FACT, ADAPTER = FacTConfig(rank=4, dropout=0.3), UniAdapterConfig(4, activation="gelu")
 EVERY_MODEL = [(name, config) for name in zoo.BUILDERS for config in (FACT, ADAPTER)[: 1 if "swin" in name else 2]]

@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks import report
 from benchmarks.accuracy import common, images, questions
+from benchmarks.report.accuracy import accuracy_table, by_method
 
 
 @pytest.fixture
@@ -104,5 +104,5 @@ def test_a_log_keeps_what_another_process_adds(tmp_path):
 
 def test_the_table_has_the_mean_and_spread_over_seeds():
     runs = {f"a/test/{seed}": {"accuracy": score, "parameters": 1234} for seed, score in enumerate((0.5, 0.6, 0.7))}
-    groups = report.by_method({"runs": runs | {"a/validation/1": {"accuracy": 1.0}}}, r"(.*)/test/\d+")
-    assert report.accuracy_table(groups).endswith("| a | 1,234 | 60.0 ± 10.0 | 50.0, 60.0, 70.0 |")
+    groups = by_method({"runs": runs | {"a/validation/1": {"accuracy": 1.0}}}, r"(.*)/test/\d+")
+    assert accuracy_table(groups).endswith("| a | 1,234 | 60.0 ± 10.0 | 50.0, 60.0, 70.0 |")

@@ -1,0 +1,1 @@
+"""Writes the docs' tables and plots from the raw results."""

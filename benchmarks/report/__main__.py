@@ -1,0 +1,25 @@
+import json
+
+from .. import traffic
+from ..machine import RESULTS
+from . import accuracy, speed, targets
+from .page import fill, table
+
+
+def main() -> None:
+    cpus, gpus = (
+        [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob(f"speed-{device}-*.json"))]
+        for device in ("cpu", "cuda")
+    )
+    fill("performance.md", "targets", targets.section(cpus))
+    for name, machines in (("cpu", cpus), ("cuda", gpus)):
+        fill("performance.md", name, "\n\n".join(map(speed.section, machines)))
+    if gpus or cpus:
+        speed.plot((gpus or cpus)[-1])
+    header = ["work", "MB per launch", "bytes / floor", "operations / floor"]
+    fill("performance.md", "counts", table(header, traffic.rows()))
+    files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
+    accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
+
+
+main()
