@@ -1,45 +1,66 @@
-"""Plants one bug at a time in each kernel, and checks that a test fails."""
+"""Plants one bug at a time in the kernels, and checks that a test fails. Arguments narrow it to some files."""
 
 import sys
+from typing import NamedTuple
 
 from scratch_copy import build, python, scratch_copy
 
-# file, the right code, the wrong code, the tests that should notice
-BUGS = [
-    ("kernels/project.py", "    acc *= scale\n", "", "awkward_shapes and triton"),
-    ("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", "awkward_shapes and triton"),
-    ("kernels/factor_grads.py", "m0 + rows < count", "m0 + rows < count - 1", "awkward_shapes and triton"),
-    ("kernels/layer_norm.py", "tilt += grad * unit", "tilt += grad", "neighbours and triton and layer_norm"),
-    ("kernels/dense_weight.py", "+ scale * update", "+ update", "dense_weight and triton"),
-    ("kernels/bottleneck.py", "activate_backward(acc * scale,", "activate_backward(acc,", "test_adapter and triton"),
-    ("kernels/pfa.py", "scores, index < count)", "scores, index < count - 1)", "test_shapes and triton"),
-    ("kernels/pfa.py", "tl.where(at < D,", "tl.where(at <= D,", "test_shapes and triton"),
-    ("kernels/pfa.py", "(dweights - expected)", "dweights", "test_shapes and triton"),
-    ("csrc/fact.cpp", "io.bias[p.part] + p.column", "io.bias[p.part]", "awkward_shapes and cpp"),
-    ("csrc/fact.cpp", "    scale_and_drop(f, row, rows, g, g);\n", "", "awkward_shapes and cpp"),
-    ("csrc/dense_weight.cpp", "w.scale * w.core", "w.core", "dense_weight and cpp"),
-    ("csrc/adapter.cpp", "if (bias) value += load(bias + column, n);", "", "test_adapter and cpp"),
-    ("csrc/adapter.cpp", "input <= 0.f", "input < 0.f", "test_adapter and cpp"),
-    ("csrc/adapter.cpp", "value += scale * load(bias", "value += load(bias", "test_adapter and cpp"),
-    ("csrc/adapter.cpp", "threads, dbias, scale,", "threads, dbias, 1,", "test_adapter and cpp"),
-    ("csrc/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", "test_shapes and cpp"),
-    ("csrc/pfa.cpp", "expected / mass", "expected", "test_shapes and cpp"),
+
+class Bug(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    test_file: str
+    tests: str  # a pytest -k expression
+
+
+FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapter"
+PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
+TRITON = [
+    Bug("kernels/project.py", "    acc *= scale\n", "", FACT, "awkward_shapes and triton"),
+    Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
+    Bug("kernels/factor_grads.py", "m0 + rows < count", "m0 + rows < count - 1", FACT, "awkward_shapes and triton"),
+    Bug("kernels/layer_norm.py", "tilt += grad * unit", "tilt += grad", CALLS, "prologues and triton"),
+    Bug("kernels/dense_weight.py", "+ scale * update", "+ update", FACT, "dense_weight and triton"),
+    Bug("kernels/bottleneck.py", "activate_backward(acc * scale,", "activate_backward(acc,", ADAPTER, "triton"),
+    Bug("kernels/pfa.py", "scores, index < count)", "scores, index < count - 1)", PFA, "test_shapes and triton"),
+    Bug("kernels/pfa.py", "tl.where(at < D,", "tl.where(at <= D,", PFA, "test_shapes and triton"),
+    Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
+]
+CPP = [
+    Bug("csrc/gemm.cpp", "!first || s > 0", "s > 0", GEMM, "passes"),
+    Bug("csrc/gemm.cpp", "if (whole < words) step(", "if (whole > words) step(", GEMM, "row"),
+    Bug("csrc/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
+    Bug("csrc/linear.cpp", "    scale_and_drop(u, row, g);\n", "", CALLS, "epilogue and cpp"),
+    Bug("csrc/attention.cpp", "(load(ds + j) - expected)", "load(ds + j)", ATTENTION, "cpp"),
+    Bug("csrc/attention.cpp", "mass == 0 ? 0 : 1 / mass", "1 / mass", ATTENTION, "masks and cpp"),
+    Bug("csrc/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", PFA, "test_shapes and cpp"),
+    Bug("csrc/activation.h", "share + 0.39894228f", "share + 0.3989f", CALLS, "far_from_zero"),
+    Bug("csrc/prologue.h", "first_lanes(x.get(i, n) - mean, n)", "x.get(i, n) - mean", CALLS, "prologues and cpp"),
+    Bug("csrc/pack.h", "if (word + i < words) store(place", "if (word + i + 1 < words) store(place", GEMM, "packed"),
+    Bug("csrc/tile.h", "  strips(micro_kernel<Pairs, 1, Vectors>, 1);\n", "", GEMM, "packed"),
+    Bug("csrc/parallel.h", "for (Index copy = 1;", "for (Index copy = 2;", CALLS, "threads_share"),
+    # Only the baseline level has these lines.
+    Bug("csrc/simd.h", "h, h + 4, h + 1, h + 5", "h, h + 4, h + 1, h + 4", GEMM, "portable"),
+    Bug("csrc/matrix.h", "0xfff + (size >> 13 & 1)", "0xfff", GEMM, "round and portable"),
 ]
 TESTS_FAILED = 1
 
 if __name__ == "__main__":
     missed = 0
     with scratch_copy() as copy:
-        for name, right, wrong, tests in BUGS:
-            source = (copy / name).read_text()
-            if source.count(right) != 1:
-                sys.exit(f"{name} no longer has exactly one {right!r}")
-            (copy / name).write_text(source.replace(right, wrong))
-            if name.startswith("csrc"):
-                build(copy, "-O1")
-            files = [f"tests/ops/test_{op}.py" for op in ("fact", "adapter", "pfa")]
-            caught = python(copy, "-m", "pytest", "-x", *files, "-k", tests, quiet=True) == TESTS_FAILED
-            (copy / name).write_text(source)
+        for bug in TRITON + CPP:
+            if sys.argv[1:] and not bug.file.startswith(tuple(sys.argv[1:])):
+                continue
+            source = (copy / bug.file).read_text()
+            if source.count(bug.right) != 1:
+                sys.exit(f"{bug.file} no longer has exactly one {bug.right!r}")
+            (copy / bug.file).write_text(source.replace(bug.right, bug.wrong))
+            if bug in CPP:
+                build(copy, "-O0")
+            pytest = "-m", "pytest", "-x", f"tests/{bug.test_file}.py", "-k", bug.tests
+            caught = python(copy, *pytest, quiet=True) == TESTS_FAILED
+            (copy / bug.file).write_text(source)
             missed += not caught
-            print(f"{'caught' if caught else 'MISSED'}  {name}: {right.strip()}", flush=True)
+            print(f"{'caught' if caught else 'MISSED'}  {bug.file}: {bug.right.strip()}", flush=True)
     sys.exit(bool(missed))

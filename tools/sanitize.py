@@ -20,8 +20,5 @@ if __name__ == "__main__":
         build(copy, "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize=nonnull-attribute")
         env = {"LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
         chosen = "(cpp or threads or extension) and not fullgraph and not opcheck and not import"
-        sys.exit(
-            python(
-                copy, "-m", "pytest", "-q", "-s", "tests/ops", "tests/kernels/test_extension.py", "-k", chosen, **env
-            )
-        )
+        files = "tests/ops", "tests/kernels/test_gemm.py", "tests/kernels/test_extension.py"
+        sys.exit(python(copy, "-m", "pytest", "-q", "-s", *files, "-m", "not compiles", "-k", chosen, **env))

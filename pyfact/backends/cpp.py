@@ -44,7 +44,9 @@ def own_gemm_is_faster(dtype: torch.dtype) -> bool:
     """By the table in docs/kernels.md. A CPU on which ours was never timed gets the library's."""
     if not processor.is_native(dtype):
         return True
-    return kernels.cpu_kind() == "zen1" or (kernels.cpu_kind() == "amd" and "avx512" in LEVELS)
+    if "avx512" in LEVELS:  # an Intel CPU that multiplies half precision may have AMX, which only the library uses
+        return dtype == torch.float32 or kernels.cpu_kind() == "amd"
+    return kernels.cpu_kind() == "zen1"
 
 
 class Product(NamedTuple):
