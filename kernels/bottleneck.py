@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..numerics import ceil_div
+from .launch import launch
 from .primitives import activate, activate_backward, cast, dot, dot_precision
 from .tiles import ALL_REGISTERS, Tiles
 
@@ -94,7 +95,9 @@ def bottleneck_kernel(
 
 def _launch(layer: Bottleneck, tiles: Tiles, backward: bool, x: Tensor, *pointers: Tensor | None) -> None:
     rows, width = x.shape
-    bottleneck_kernel[(ceil_div(rows, tiles.m),)](
+    launch(
+        bottleneck_kernel,
+        ceil_div(rows, tiles.m),
         x,
         *pointers,
         rows,

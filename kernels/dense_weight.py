@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..numerics import ceil_div
+from .launch import launch
 from .primitives import cast
 
 TILE = 64
@@ -53,7 +54,11 @@ def dense_weight_kernel(
 def dense_weight(weight: Tensor, u: Tensor, core: Tensor, v: Tensor, scale: float) -> Tensor:
     out = torch.empty_like(weight)
     (out_blocks, in_blocks, r1, r2), block = core.shape, u.shape[0]
-    dense_weight_kernel[(out_blocks * in_blocks * ceil_div(block, TILE) ** 2,)](
-        weight, u, core, v, out, scale, *weight.shape, block, r1, r2, TILE, num_warps=8, num_stages=1
+    launch(
+        dense_weight_kernel,
+        out_blocks * in_blocks * ceil_div(block, TILE) ** 2,
+        *(weight, u, core, v, out, scale, *weight.shape, block, r1, r2, TILE),
+        num_warps=8,
+        num_stages=1,
     )
     return out

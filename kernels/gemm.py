@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..numerics import ceil_div
+from .launch import launch
 from .primitives import activate, activate_backward, cast, dot, dot_precision
-from .tiles import Tiles, gemm_candidates, gemm_register_limit, is_aligned, rank_tile, streaming_tiles, without_spills
+from .tiles import Tiles, gemm_candidates, gemm_register_limit, is_aligned, without_spills
 
 
 class LowRank(NamedTuple):
@@ -76,19 +77,18 @@ def gemm_kernel(
             factor = tl.load(factor_ptr + factor_at, col_ok[None, :] & (ranks < RANK)[:, None], 0.0)
             acc = dot(narrow, cast(factor, DTYPE), acc, PRECISION)
 
-    if a_ptr is not None:
-        a_ptr += row0 * A_STRIDE
-        b_ptr += col0.to(tl.int64) * B_STRIDE_N
-        inner = tl.arange(0, BLOCK_K)
-        for k0 in range(0, K, BLOCK_K):
-            a_ok, b_ok = row_ok[:, None], col_ok[None, :]
-            if K % BLOCK_K != 0:
-                a_ok, b_ok = a_ok & (k0 + inner < K)[None, :], b_ok & (k0 + inner < K)[:, None]
-            a = tl.load(a_ptr + (rows[:, None] * A_STRIDE + inner[None, :]), a_ok, 0.0)
-            b = tl.load(b_ptr + (inner[:, None] * B_STRIDE_K + cols[None, :] * B_STRIDE_N), b_ok, 0.0)
-            acc = dot(a, b, acc, PRECISION)
-            a_ptr += BLOCK_K
-            b_ptr += BLOCK_K * B_STRIDE_K
+    a_ptr += row0 * A_STRIDE
+    b_ptr += col0.to(tl.int64) * B_STRIDE_N
+    inner = tl.arange(0, BLOCK_K)
+    for k0 in range(0, K, BLOCK_K):
+        a_ok, b_ok = row_ok[:, None], col_ok[None, :]
+        if K % BLOCK_K != 0:
+            a_ok, b_ok = a_ok & (k0 + inner < K)[None, :], b_ok & (k0 + inner < K)[:, None]
+        a = tl.load(a_ptr + (rows[:, None] * A_STRIDE + inner[None, :]), a_ok, 0.0)
+        b = tl.load(b_ptr + (inner[:, None] * B_STRIDE_K + cols[None, :] * B_STRIDE_N), b_ok, 0.0)
+        acc = dot(a, b, acc, PRECISION)
+        a_ptr += BLOCK_K
+        b_ptr += BLOCK_K * B_STRIDE_K
 
     start, at, ok = (
         row0 * OUT_STRIDE + col0,
@@ -112,8 +112,8 @@ def gemm_kernel(
 
 def gemm(
     out: Tensor,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
+    a: Tensor,
+    b: Tensor,
     *,
     low_rank: LowRank | None = None,
     bias: Tensor | None = None,
@@ -124,23 +124,23 @@ def gemm(
     addend: Tensor | None = None,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    """out = act(scale * (a b + low rank + bias)) + addend. Without `a` and `b`, it seeds `out` for cuBLAS.
+    """out = act(scale * (a b + low rank + bias)) + addend.
 
     Going forward `pre` receives the activation's input; going `backward` it is read, and its slope applied.
     `a` and `out` may be slices of columns; `pre` and `addend` have the strides of `out`.
     """
-    (rows, columns), inner = out.shape, 0 if a is None else a.shape[1]
+    (rows, columns), inner = out.shape, a.shape[1]
     narrow, factor = low_rank or (None, None)
     block, rank = (columns, 0) if factor is None else factor.shape[-2:]
-    if b is not None and not b.T.is_contiguous():
+    if not b.T.is_contiguous():
         b = b.contiguous()
     widths = columns, block, out.stride(0)
-    if a is None:
-        tiles = streaming_tiles(out.dtype, *widths)
-    elif tiles is None or not is_aligned(inner, a.stride(0), *widths):
+    if tiles is None or not is_aligned(inner, a.stride(0), *widths):
         tiles = gemm_candidates(out.dtype, (inner, a.stride(0), *widths))[0]
     tiles = without_spills(tiles, activation, rank)
-    gemm_kernel[(ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),)](
+    launch(
+        gemm_kernel,
+        ceil_div(rows, tiles.m) * ceil_div(columns, block) * ceil_div(block, tiles.n),
         a,
         b,
         narrow,
@@ -153,10 +153,10 @@ def gemm(
         scale,
         N=columns,
         K=inner,
-        A_STRIDE=0 if a is None else a.stride(0),
+        A_STRIDE=a.stride(0),
         OUT_STRIDE=out.stride(0),
-        B_STRIDE_K=0 if b is None else b.stride(0),
-        B_STRIDE_N=0 if b is None else b.stride(1),
+        B_STRIDE_K=b.stride(0),
+        B_STRIDE_N=b.stride(1),
         D=block,
         RANK=rank,
         NARROW_STRIDE=0 if narrow is None else narrow.stride(0),
@@ -167,7 +167,7 @@ def gemm(
         BLOCK_M=tiles.m,
         BLOCK_N=tiles.n,
         BLOCK_K=tiles.k,
-        BLOCK_R=rank_tile(rank, out.dtype) if a is None else 16,
+        BLOCK_R=16,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         maxnreg=gemm_register_limit(tiles, rank),

@@ -138,9 +138,10 @@ def pfa_scores_backward_kernel(
     E: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    clip = tl.program_id(0).to(tl.int64)
+    PER_CLIP: tl.constexpr = (E + KEY_TILE - 1) // KEY_TILE
+    clip = (tl.program_id(0) // PER_CLIP).to(tl.int64)
     first = clip * count
-    cols = tl.program_id(1) * KEY_TILE + tl.arange(0, KEY_TILE)
+    cols = tl.program_id(0) % PER_CLIP * KEY_TILE + tl.arange(0, KEY_TILE)
     every = tl.arange(0, 1024)
     all_real = _real(mask_ptr, first, every, count)
     all_weights = tl.load(weights_ptr + first + every, all_real, 0.0)

@@ -13,6 +13,10 @@ def dot_precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[dtype]
+
+
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
@@ -32,38 +36,48 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gelu(x: tl.tensor) -> tl.tensor:
-    return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+def store_tile(
+    ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, ok: tl.tensor, STRIDE: tl.constexpr
+) -> None:
+    tl.store(ptr + rows[:, None] * STRIDE + cols[None, :], cast(tile, ptr.dtype.element_ty), ok)
 
 
 @triton.jit
-def gelu_slope(x: tl.tensor) -> tl.tensor:
-    return 0.5 * (1.0 + tl.erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
+def _share(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """A smooth activation is x times a share. Returns the share and its slope."""
+    if ACTIVATION == "gelu":
+        share, slope = 0.5 * (1.0 + tl.erf(x * 0.7071067811865476)), 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:
+        if ACTIVATION == "gelu_tanh":
+            logit, rate = (
+                1.5957691216057308 * x * (1.0 + 0.044715 * x * x),
+                1.5957691216057308 * (1.0 + 0.134145 * x * x),
+            )
+        elif ACTIVATION == "quick_gelu":
+            logit, rate = 1.702 * x, 1.702
+        else:
+            logit, rate = x, 1.0
+        small = tl.exp(-tl.abs(logit))
+        share = tl.where(logit < 0, small, 1.0) / (1.0 + small)
+        slope = small / (1.0 + small) / (1.0 + small) * rate
+    return share, slope
 
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "gelu":
-        x = gelu(x)
-    else:
+    if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION != "none":
+        x = x * _share(x, ACTIVATION)[0]
     return x
 
 
 @triton.jit
 def activate_backward(grad: tl.tensor, pre: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """For ReLU, `pre` may be the activation's output."""
-    if ACTIVATION == "gelu":
-        grad = grad * gelu_slope(pre)
-    else:
+    if ACTIVATION == "relu":
         grad = tl.where(pre <= 0, 0.0, grad)
+    else:
+        share, slope = _share(pre, ACTIVATION)
+        grad = grad * (share + pre * slope)
     return grad
-
-
-@triton.jit
-def normalize(
-    x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, gamma_ptrs: tl.tensor, beta_ptrs: tl.tensor, col_ok: tl.tensor
-) -> tl.tensor:
-    gamma = tl.load(gamma_ptrs, col_ok, 0.0).to(tl.float32)
-    beta = tl.load(beta_ptrs, col_ok, 0.0).to(tl.float32)
-    return (x - mean[:, None]) * rstd[:, None] * gamma[None, :] + beta[None, :]

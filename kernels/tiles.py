@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from .product import Product, Side
+
 
 class Tiles(NamedTuple):
     m: int
@@ -15,6 +17,8 @@ class Tiles(NamedTuple):
 
 # Left to itself, ptxas spills a few bytes to fit one more block on a multiprocessor.
 ALL_REGISTERS = 255
+MULTIPROCESSORS = 132  # of an H100
+FEW_ROWS = 16
 
 SMALL_GEMM = Tiles(64, 64, 16, 8, 2)
 DEFAULT_GEMM = Tiles(128, 128, 64, 8, 3)
@@ -34,9 +38,9 @@ def power_of_two(n: int) -> int:
     return 1 << max(0, n - 1).bit_length()
 
 
-def rank_tile(rank: int, dtype: torch.dtype) -> int:
+def rank_tile(rank: int) -> int:
     """Ranks are padded to the 16 that `tl.dot` needs; large ones are taken in several steps."""
-    return min(max(16, power_of_two(rank)), 64 if is_half(dtype) and rank % 16 == 0 else 32)
+    return 16 if rank <= 16 else 32
 
 
 def gemm_candidates(dtype: torch.dtype, widths: tuple[int, ...], arch: int = 86) -> list[Tiles]:
@@ -49,25 +53,34 @@ def gemm_candidates(dtype: torch.dtype, widths: tuple[int, ...], arch: int = 86)
     return candidates
 
 
-def streaming_tiles(dtype: torch.dtype, *widths: int) -> Tiles:
-    """For the kernels that read a wide array once against a rank-wide one."""
-    return Tiles(64, 64, 64, 4, 3) if is_half(dtype) and is_aligned(*widths) else Tiles(32, 32, 32, 4, 2)
+def _streams_fast(dtype: torch.dtype, *sides: Side) -> bool:
+    edges = [edge for side in sides for span in side.spans for edge in (span.offset, span.start, span.width)]
+    return is_half(dtype) and is_aligned(*edges, *(side.block for side in sides if side.rank))
 
 
-def project_tiles(dtype: torch.dtype, prologue: str, rank: int, *widths: int) -> Tiles:
-    """`n` is the rank tile. A prologue needs registers of its own."""
-    tiles, n = streaming_tiles(dtype, *widths), rank_tile(rank, dtype)
-    warps = tiles.warps * (2 if prologue == "gelu" and rank > 16 else 1)
-    return tiles._replace(n=n if prologue == "none" else min(32, n), warps=warps)
+def project_tiles(product: Product) -> Tiles:
+    """`n` is the rank tile. Few rows get low tiles, so that they still fill the GPU."""
+    inner, outer = product.layout.inner, product.layout.outer
+    n = rank_tile(max(inner.rank, outer.rank))
+    if not _streams_fast(product.dtype, inner, outer):
+        return Tiles(16, n, 32, 4, 2)
+    return Tiles(32 if product.rows >= 32 * 2 * MULTIPROCESSORS else 16, n, 128 if n == 16 else 64, 4, 3)
 
 
-def factor_grad_tiles(dtype: torch.dtype, prologue: str, *widths: int) -> Tiles:
-    """Recomputing a prologue needs registers of its own, and leaves the dot's left operand in them.
+def few_rows_tiles(product: Product) -> Tiles:
+    fast = _streams_fast(product.dtype, product.layout.inner)
+    return Tiles(FEW_ROWS, 16, 128, 4, 2) if fast else Tiles(FEW_ROWS, 16, 32, 4, 2)
 
-    Pipelined, the next step would then overwrite that operand while an unfinished wgmma reads it (Triton's issue 9433).
-    """
-    tiles = streaming_tiles(dtype, *widths)
-    return tiles if prologue == "none" else tiles._replace(m=tiles.m // 2, stages=1)
+
+def gradient_tiles(dtype: torch.dtype, side: Side, stride: int) -> Tiles:
+    """`m` rows at a time, against `n` ranks and `k` columns."""
+    fast = _streams_fast(dtype, side) and is_aligned(stride)
+    return Tiles(32, rank_tile(side.rank), 64 if fast else 32, 4, 3)
+
+
+def row_tiles(width: int) -> Tiles:
+    """For work on whole rows, without a product."""
+    return Tiles(8, 1, min(power_of_two(width), 256 if is_aligned(width) else 64), 4, 1)
 
 
 def without_spills(tiles: Tiles, activation: str, rank: int) -> Tiles:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .product import Product
 from .tiles import Tiles, power_of_two
 
 COMMITTED = Path(__file__).parent / "tuned"
@@ -29,6 +30,11 @@ class Shape(NamedTuple):
     def of(dtype: torch.dtype, rows: int, inner: int, columns: int, rank: int, backward: bool) -> "Shape":
         direction, precision = "backward" if backward else "forward", "fp32" if dtype == torch.float32 else "half"
         return Shape(direction, precision, power_of_two(rows), inner, columns, max(16, power_of_two(rank)))
+
+    @staticmethod
+    def of_product(product: Product) -> "Shape":
+        inner, outer, backward = product.layout[:3]
+        return Shape.of(product.dtype, product.rows, inner.width, outer.width, outer.rank, backward)
 
     @staticmethod
     def parse(key: str) -> "Shape":

@@ -13,9 +13,13 @@ __all__ = ["matrix_batch_linear", "pfa", "tt_linear", "tt_weight", "tucker_linea
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
 
+def draw_noise(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Every back end draws dropout's noise here, so the same seed drops the same entries."""
+    return torch.rand(tuple(shape), device=device, dtype=torch.float32)
+
+
 def draw_keep(shape: Sequence[int], dropout: float, device: torch.device) -> Tensor:
-    """The entries that dropout keeps. Every back end draws them here, so the same seed drops the same ones."""
-    return torch.rand(tuple(shape), device=device, dtype=torch.float32) >= dropout
+    return draw_noise(shape, device) >= dropout
 
 
 def _dropout(h: Tensor, dropout: float, training: bool) -> Tensor:

@@ -20,7 +20,7 @@ from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
 from pyfact.numerics import ceil_div
 
-ROWS = 3  # the row count is not compiled into any kernel
+ROWS = 3  # the row count picks tiles and a strategy, and is compiled into no kernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
 # in, out, weights, prologue
 LAYERS = {
@@ -28,6 +28,7 @@ LAYERS = {
     "o": (1, 1, 1, "none"),
     "up": (1, 4, 1, "layer_norm"),
     "down": (4, 1, 1, "gelu"),
+    "gated": (4, 1, 1, "silu"),
 }
 
 
@@ -37,31 +38,60 @@ def precision(name: str) -> Iterator[torch.dtype]:
     yield DTYPES[name]
 
 
-def fact(kind: str, layer: str, rank: int, d: int = 768, lora: bool = False, fused: bool = True) -> None:
-    in_blocks, out_blocks, parts, prologue = LAYERS[layer]
-    with precision(kind) as dtype:
-        x = torch.zeros(ROWS, in_blocks * d, dtype=dtype)
-        weights = [torch.zeros(out_blocks * d // parts, in_blocks * d, dtype=dtype)] * parts
-        down, core, up = torch.zeros(d, rank), torch.zeros(out_blocks, in_blocks, rank, rank), torch.zeros(d, rank)
-        if lora:
-            down, up = torch.zeros(in_blocks, d, out_blocks * rank), torch.zeros(out_blocks, d, in_blocks * rank)
-        keep = torch.ones(ROWS, out_blocks * up.shape[-1], dtype=torch.bool)
-        update = calls.Update(down, None if lora else core, up)
-        call = calls.LinearCall(
-            x,
-            tuple(weights),
-            (x.new_zeros(len(weights[0])),) * parts,
-            dtype,
-            dtype,
-            calls.Adaptation(update, tuple(calls.side_by_side(weights)), 0.5, keep),
-            calls.Prologue(calls.Norm(x[0], x[0], 1e-6))
-            if prologue == "layer_norm"
-            else calls.Prologue(None, prologue),
-            residual=x.new_zeros(ROWS, d) if out_blocks == 1 else None,
+def linear_call(
+    dtype: torch.dtype, layer: str, rank: int, d: int, rows: int, *, lora: bool = False, scaled: bool = False
+) -> calls.LinearCall[torch.Tensor]:
+    """Rank 0 has no update. `scaled` is a block under autocast, with LayerScale, dropout and drop-path."""
+    (in_blocks, out_blocks, parts, prologue), stream = LAYERS[layer], torch.float32 if scaled else dtype
+    x = torch.empty(1, rows, in_blocks * d * (1 + (layer == "gated")), dtype=stream if out_blocks > 1 else dtype)
+    weights, vector = (torch.empty(out_blocks * d // parts, in_blocks * d, dtype=stream),) * parts, torch.empty(d)
+    cores = (torch.empty(out_blocks // parts, in_blocks, rank, rank),) * parts
+    update = calls.Update(torch.empty(d, rank), cores, torch.empty(d, rank))
+    if lora:
+        update = calls.Update(
+            torch.empty(in_blocks, d, out_blocks * rank), (), torch.empty(out_blocks, d, in_blocks * rank)
         )
-        for strategy in ["cublas", "fused"] if fused else ["cublas"]:
-            y, state = Triton(strategy).linear(call)
-            Triton(strategy).linear_backward(call, state, y, None, calls.LinearGrads(True, True, not lora, True))
+    noise = (torch.empty(rows, out_blocks // parts * update.up.shape[-1]),) * parts
+    residual = torch.empty(1, rows, d, dtype=stream) if out_blocks == 1 else None
+    return calls.LinearCall(
+        x,
+        weights,
+        (weights[0].new_empty(len(weights[0])),) * parts,
+        dtype,
+        dtype if residual is None else stream,
+        calls.Adaptation(update, tuple(calls.side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
+        calls.Prologue(calls.Norm(vector.to(stream), vector.to(stream), 1e-6))
+        if prologue == "layer_norm"
+        else calls.Prologue(None, prologue, layer == "gated"),
+        calls.Scaling(1.1, vector, residual.bool(), torch.ones(1)) if scaled and residual is not None else None,
+        residual,
+    )
+
+
+def fact(kind: str, layer: str, rank: int, d: int = 768, fused: bool = False, rows: int = 0, **options: bool) -> None:
+    with precision(kind) as dtype:
+        call = linear_call(dtype, layer, rank, d, rows or ROWS, **options)
+        wanted = calls.LinearGrads(True, rank > 0, rank > 0 and not options.get("lora"), rank > 0)
+        for backend in map(Triton, ["cublas", "fused"] if fused else ["cublas"]):
+            y, state = backend.linear(call, True)
+            dy = [y.new_empty(1, y.shape[1], len(weight)) for weight in call.weights]
+            grads = backend.linear_backward(call, state, dy, None if call.prologue.norm is None else call.x, wanted)
+        if rank:
+            backend.sum_terms([[stack] for stack in grads[1:] if stack is not None])
+
+
+def one_token(kind: str, layer: str, rank: int, d: int = 768, **options: bool) -> None:
+    with precision(kind) as dtype:
+        call = linear_call(dtype, layer, rank, d, 1, **options)
+        assert call.adaptation is not None
+        Triton("").linear(call._replace(adaptation=call.adaptation._replace(noise=())), False)
+
+
+def norm(kind: str, d: int = 768) -> None:
+    x = torch.empty(ROWS, d, dtype=DTYPES[kind])
+    call = calls.NormCall(x, calls.Norm(x[0], x[0], 1e-6), x.dtype)
+    y, stats = Triton("").norm(call)
+    Triton("").norm_backward(call, stats, y, y)
 
 
 def tunable_gemms(arch: int, rank: int = 16) -> None:
@@ -97,8 +127,12 @@ def dense_weight(kind: str, rank: int, d: int = 768) -> None:
 
 def production(arch: int) -> None:
     """ViT-B and BLIP in bf16."""
-    for layer in ("qkv", "o", "down"):
-        fact("bf16", layer, 16)
+    for layer in ("qkv", "o", "up", "down"):
+        fact("bf16", layer, 16, rows=64 * 197, fused=layer == "qkv")
+    fact("bf16", "qkv", 0, rows=16 * 197)
+    fact("bf16", "down", 0)
+    one_token("bf16", "qkv", 16)
+    norm("bf16")
     tunable_gemms(arch)
     for bottleneck in (128, 512):
         adapter("bf16", bottleneck, "relu")
@@ -107,11 +141,13 @@ def production(arch: int) -> None:
 
 def other_tiles() -> None:
     """Every tile setting that `production` leaves out."""
-    fact("fp16", "o", 128)
-    fact("fp16", "up", 32, fused=False)
-    fact("fp32", "up", 8, lora=True)
-    fact("tf32", "down", 64, fused=False)
+    fact("fp16", "o", 128, fused=True, rows=64 * 197)
+    fact("bf16", "gated", 8, scaled=True)
+    fact("fp16", "up", 32)
+    fact("fp32", "up", 8, lora=True, fused=True)
+    fact("tf32", "down", 64)
     fact("bf16", "o", 3, d=100)
+    one_token("fp32", "down", 8, lora=True)
     for kind, bottleneck in (
         ("fp16", 16),
         ("fp16", 32),
@@ -130,9 +166,11 @@ def other_tiles() -> None:
 
 def wide(arch: int) -> None:
     for kind, layer, rank in itertools.product(("bf16", "fp32", "tf32"), LAYERS, (4, 24, 32, 128)):
-        fact(kind, layer, rank, d=1024 if rank == 32 else 384 if rank == 4 else 768, lora=rank == 128 and layer != "o")
+        d, lora = {4: 384, 32: 1024}.get(rank, 768), rank == 128 and layer != "o"
+        fact(kind, layer, rank, d, fused=True, rows=16 * 197 if rank == 24 else 64 * 197, lora=lora, scaled=rank == 4)
+        one_token(kind, layer, rank, d, lora=lora)
     for kind, layer in itertools.product(("fp16", "fp32"), LAYERS):
-        fact(kind, layer, 40, d=101)
+        fact(kind, layer, 40, d=101, fused=True)
     for rank in (1, 8, 64, 128):
         tunable_gemms(arch, rank)
     for kind, bottleneck in itertools.product(("bf16", "tf32"), (1, 48, 63, 100, 192, 1024)):

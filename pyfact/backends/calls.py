@@ -4,7 +4,7 @@ A call is generic in its operands: a plan names them by slot, and a back end get
 of shape [..., width]. Weights have any strides and any float dtype; a call's `dtype` is that of its products.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..numerics import ceil_div, sum_dtype
 
 T = TypeVar("T")
+Work = Callable[[Sequence[Tensor | None]], list[Tensor]]
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu")
 
@@ -42,21 +43,25 @@ class Update(NamedTuple, Generic[T]):
     """Any format, in the one form that the kernels take: t_a = z_a down_a, h = t core, and block b gains h_b up_b^T.
 
     A factor is [d, rank] if all blocks share it, else [blocks, d, rank].
-    The core is [B, A, r1, r2]; None is the identity.
+    The core is [B, A, r1, r2], given in pieces along B; with none it is the identity.
     """
 
     down: T
-    core: T | None
+    cores: tuple[T, ...]
     up: T
 
 
 class Adaptation(NamedTuple, Generic[T]):
-    """An update on some bands of a linear's output. No band spans two weights."""
+    """An update on some bands of a linear's output. No band spans two weights.
+
+    Dropout keeps the entries of h whose noise is at least `dropout`, and `scale` makes up for it.
+    """
 
     update: Update[T]
     bands: tuple[Band, ...]
     scale: float
-    keep: T | None  # dropout's mask on h, [rows, h's width]; `scale` makes up for it
+    noise: tuple[T, ...] = ()  # fp32 draws that lie side by side as [rows, h's width]; the backward pass has none
+    dropout: float = 0.0
 
 
 class Norm(NamedTuple, Generic[T]):
@@ -108,17 +113,33 @@ class LinearState(NamedTuple):
 
     t: Tensor
     h: Tensor
+    keep: Tensor  # dropout's mask on h
     stats: Tensor  # LayerNorm's mean and reciprocal deviation
 
     @staticmethod
     def allocate(call: LinearCall[Tensor]) -> "LinearState":
         rows, (t_width, h_width) = rows_in(call.x), narrow_widths(call)
-        has_core = call.adaptation is not None and call.adaptation.update.core is not None
+        has_t, _, has_keep, has_stats = state_in_use(call)
         return LinearState(
-            call.x.new_empty((rows, t_width * has_core), dtype=call.dtype),
+            call.x.new_empty((rows, t_width * has_t), dtype=call.dtype),
             call.x.new_empty((rows, h_width), dtype=call.dtype),
-            call.x.new_empty((rows, 2 * (call.prologue.norm is not None)), dtype=sum_dtype(call.dtype)),
+            call.x.new_empty((rows, h_width * has_keep), dtype=torch.bool),
+            call.x.new_empty((rows, 2 * has_stats), dtype=sum_dtype(call.dtype)),
         )
+
+
+def state_in_use(call: LinearCall[T]) -> tuple[bool, ...]:
+    """For each field of `LinearState`. The backward pass gets the others with no size."""
+    adapted, has_stats = call.adaptation, call.prologue.norm is not None
+    return (
+        (bool(adapted.update.cores), True, bool(adapted.noise), has_stats)
+        if adapted
+        else (False, False, False, has_stats)
+    )
+
+
+def joined(pieces: Sequence[Tensor], dim: int = -1) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
 def rows_in(activations: Tensor) -> int:
@@ -144,7 +165,10 @@ def narrow_widths(call: LinearCall[Tensor]) -> tuple[int, int]:
 
 
 class LinearGrads(NamedTuple, Generic[T]):
-    """As bools, those that are wanted; as tensors, the answer."""
+    """As bools, those that are wanted; as tensors, the answer.
+
+    A factor's is a stack of terms, for `Backend.sum_terms`. The core's is that of all its pieces.
+    """
 
     x: T
     down: T
@@ -199,6 +223,16 @@ class AttentionCall(NamedTuple, Generic[T]):
     queries: int | None = None  # only so many leading tokens attend
 
 
+class FlashCall(NamedTuple, Generic[T]):
+    """The same by torch's flash attention, whatever the back end. It takes no mask and no dropout."""
+
+    sources: tuple[T, ...]
+    heads: int
+    scale: float
+    causal: bool = False
+    queries: int | None = None
+
+
 def split_sources(sources: Sequence[Tensor]) -> Sequence[Tensor]:
     return sources[0].chunk(3, -1) if len(sources) == 1 else sources
 
@@ -232,22 +266,34 @@ class Backend(Protocol):
     """All back ends leave the same state, so a checkpointed block may be recomputed on another one.
 
     No method changes its arguments. An `addend` is a gradient that x has from elsewhere, to be added to this one.
-    A frozen linear without a prologue gets an x of no size in its backward pass.
+    Without `save`, the state need not be filled. A frozen linear without a prologue gets an x of no size in its
+    backward pass.
     """
 
-    def linear(self, call: LinearCall[Tensor]) -> tuple[Tensor, LinearState]: ...
+    def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        """work(arguments), which is a chain of calls. Equal keys mean the same chain."""
+
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]: ...
 
     def linear_backward(
-        self, call: LinearCall[Tensor], state: LinearState, dy: Tensor, addend: Tensor | None, wanted: LinearGrads[bool]
-    ) -> LinearGrads[Tensor | None]: ...
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
+    ) -> LinearGrads[Tensor | None]:
+        """dy comes in pieces that lie side by side."""
+
+    def sum_terms(self, groups: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Each group's stacks, summed over their first axis and with each other."""
 
     def norm(self, call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
         """The output, and each row's mean and reciprocal deviation."""
 
     def norm_backward(self, call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor: ...
 
-    def adapter(self, call: AdapterCall[Tensor], save: bool) -> tuple[Tensor, AdapterState]:
-        """Without `save`, the state need not be filled."""
+    def adapter(self, call: AdapterCall[Tensor], save: bool) -> tuple[Tensor, AdapterState]: ...
 
     def adapter_backward(
         self,

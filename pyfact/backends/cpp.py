@@ -1,6 +1,6 @@
 """The C++ back end. A variant pins the SIMD level and our own GEMM, or, as "library", torch's GEMM."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,16 +25,17 @@ from .calls import (
     PfaGrads,
     Prologue,
     Scaling,
-    Update,
+    Work,
     as_rows,
     buffer_if,
+    joined,
     narrow_widths,
     rows_in,
     side_by_side,
     split_sources,
 )
 from .extension import kernels, matrix, maybe
-from .reference import cast, summed
+from .reference import sum_terms, summed
 
 LEVELS: list[str] = kernels.supported_levels()  # the widest comes last
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -70,7 +71,7 @@ def _library_product(out: Tensor, products: Sequence[Product], dtype: torch.dtyp
 
 
 def _prologue(x: Tensor, prologue: Prologue[Tensor], stats: Tensor | None = None) -> c.Prologue:
-    weight, bias, eps = prologue.norm or (None, None, 0.0)
+    weight, bias, eps, stats = (*prologue.norm, stats) if prologue.norm else (None, None, 0.0, None)
     activation = ACTIVATIONS.index(prologue.activation)
     return c.Prologue(matrix(x), maybe(weight), maybe(bias), eps, maybe(stats), activation, prologue.gated)
 
@@ -82,20 +83,35 @@ def _scaling(scaling: Scaling[Tensor] | None) -> c.Scaling | None:
     return c.Scaling(scaling.factor, maybe(scaling.gain), maybe(scaling.keep), maybe(per_sample))
 
 
-def _in_fp32(call: LinearCall[Tensor]) -> Update[Tensor] | None:
+class Factors(NamedTuple):
+    down: Tensor
+    core: Tensor | None
+    up: Tensor
+
+
+def _in_fp32(call: LinearCall[Tensor]) -> Factors | None:
     if call.adaptation is None:
         return None
-    down, core, up = call.adaptation.update
-    return Update(down.float(), cast(core, torch.float32), up.float())
+    down, cores, up = call.adaptation.update
+    return Factors(down.float(), joined(cores, 0).float() if cores else None, up.float())
 
 
-def _update(call: LinearCall[Tensor], factors: Update[Tensor] | None, state: LinearState) -> c.Update | None:
+def _update(call: LinearCall[Tensor], factors: Factors | None, state: LinearState) -> c.Update | None:
     if call.adaptation is None or factors is None:
         return None
-    (_, bands, scale, keep), block = call.adaptation, factors.down.shape[-2]
+    (_, bands, scale, noise, _), block = call.adaptation, factors.down.shape[-2]
     down = c.Side(matrix(factors.down), block, [Band(0, call.weights[0].shape[1])])
     up = c.Side(matrix(factors.up), block, bands)
-    return c.Update(down, up, maybe(factors.core), maybe(keep), scale, matrix(state.t), matrix(state.h))
+    keep = state.keep if noise else None
+    return c.Update(
+        down,
+        up,
+        maybe(factors.core),
+        maybe(keep),
+        scale,
+        None if factors.core is None else matrix(state.t),
+        matrix(state.h),
+    )
 
 
 def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
@@ -142,6 +158,8 @@ def _pfa(call: PfaCall[Tensor], weights: Tensor) -> c.Pfa:
 
 
 class Cpp:
+    sum_terms = staticmethod(sum_terms)
+
     def __init__(self, variant: str) -> None:
         self.level = variant if variant in LEVELS else LEVELS[-1]
         self.own_gemm = {dtype: variant in LEVELS or (not variant and own_gemm_is_faster(dtype)) for dtype in DTYPES}
@@ -174,8 +192,13 @@ class Cpp:
         kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16)
         return out
 
-    def linear(self, call: LinearCall[Tensor]) -> tuple[Tensor, LinearState]:
+    def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        return work(arguments)
+
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
         x, state, factors = call.x, LinearState.allocate(call), _in_fp32(call)
+        if call.adaptation is not None and call.adaptation.noise:
+            torch.ge(joined(call.adaptation.noise), call.adaptation.dropout, out=state.keep)
         update, bands = _update(call, factors, state), side_by_side(call.weights)
         reads_x = call.prologue.is_identity and x.dtype == call.dtype
         z = as_rows(x) if reads_x else x.new_empty((rows_in(x), call.weights[0].shape[1]), dtype=call.dtype)
@@ -195,13 +218,18 @@ class Cpp:
         return y, state
 
     def linear_backward(
-        self, call: LinearCall[Tensor], state: LinearState, dy: Tensor, addend: Tensor | None, wanted: LinearGrads[bool]
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
         factors, prologue = _in_fp32(call), call.prologue
-        update, rows = _update(call, factors, state), as_rows(dy)
+        update, rows = _update(call, factors, state), as_rows(joined(dy))
         ddown, dcore, dup = map(buffer_if, wanted[1:], factors or (None, None, None))
-        dt = dy.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
-        scaled = None if call.scaling is None and dy.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
+        dt = rows.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
+        scaled = None if call.scaling is None and rows.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
         if update or scaled is not None:
             kernels.output_backward(
                 *(self.machine, _scaling(call.scaling), update),
@@ -214,9 +242,9 @@ class Cpp:
         rows, dz, dx = rows if scaled is None else scaled, None, None
         if wanted.x:
             joins = prologue.is_identity and addend is not None  # then the GEMM's epilogue adds it
-            shape = (*dy.shape[:-1], call.weights[0].shape[1])
+            shape = (*dy[0].shape[:-1], call.weights[0].shape[1])
             dz = dx = self.gemm(
-                dy.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
+                rows.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
                 [Product(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.weights, strict=True)],
                 call.dtype,
                 low_rank=(matrix(dt), update.down) if update else None,
@@ -234,7 +262,7 @@ class Cpp:
                 dx=maybe(through),
                 ddown=maybe(ddown),
             )
-        return LinearGrads(dx, ddown, dcore, dup)
+        return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
 
     def _through(self, prologue: c.Prologue, dz: Tensor, addend: Tensor | None, dx: Tensor) -> Tensor:
         kernels.input_backward(

@@ -87,7 +87,7 @@ class Update(NamedTuple):
     core: Matrix | None
     keep: Matrix | None
     scale: float
-    t: Matrix
+    t: Matrix | None
     h: Matrix
 
 

@@ -3,7 +3,7 @@
 Its forward methods are differentiable, and serve for second derivatives. On fake tensors it gives the compiler shapes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from .. import reference as formulas
 from ..numerics import sum_dtype
 from . import processor
 from .calls import (
+    Adaptation,
     AdapterCall,
     AdapterGrads,
     AdapterState,
@@ -28,8 +29,10 @@ from .calls import (
     PfaGrads,
     Prologue,
     Scaling,
+    Work,
     as_rows,
     blocks_of,
+    joined,
     side_by_side,
     split_sources,
 )
@@ -137,11 +140,11 @@ def _outer(wide: Tensor, blocks: Sequence[Band], narrow: Tensor, like: Tensor) -
     total = like.new_zeros(like.shape, dtype=sum_dtype(wide.dtype))
     for index, (block, slot) in enumerate(zip(blocks, narrow.chunk(len(blocks), 1), strict=True)):
         (total if like.dim() == 2 else total[index])[: block.width] += block.of(wide).T @ slot
-    return total.to(like.dtype)
+    return total[None]
 
 
-def _core_matrix(core: Tensor, dtype: torch.dtype) -> Tensor:
-    return core.permute(1, 2, 0, 3).flatten(2).flatten(0, 1).to(dtype)
+def _core_matrix(cores: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return joined(cores, 0).permute(1, 2, 0, 3).flatten(2).flatten(0, 1).to(dtype)
 
 
 def _in_and_out_blocks(call: LinearCall[Tensor]) -> tuple[list[Band], list[Band]]:
@@ -150,8 +153,12 @@ def _in_and_out_blocks(call: LinearCall[Tensor]) -> tuple[list[Band], list[Band]
     return blocks_of([Band(0, call.weights[0].shape[1])], block), blocks_of(call.adaptation.bands, block)
 
 
-def _scale_and_drop(narrow: Tensor, scale: float, keep: Tensor | None) -> Tensor:
-    return narrow * scale if keep is None else narrow * scale * keep
+def _scale_and_drop(narrow: Tensor, adaptation: Adaptation[Tensor], keep: Tensor) -> Tensor:
+    return narrow * adaptation.scale * keep if adaptation.noise else narrow * adaptation.scale
+
+
+def sum_terms(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [summed([stack[0] if len(stack) == 1 else stack.sum(0) for stack in group]) for group in groups]
 
 
 def adapter_parameter_grads(
@@ -197,46 +204,56 @@ def _frame_keys(call: PfaCall[Tensor]) -> Tensor:
 
 
 class Reference:
-    def linear(self, call: LinearCall[Tensor]) -> tuple[Tensor, LinearState]:
-        dtype, (t, h, no_stats) = working_dtype(call.dtype, call.x), LinearState.allocate(call)
+    sum_terms = staticmethod(sum_terms)
+
+    def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        return work(arguments)
+
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
+        dtype, (t, h, keep, no_stats) = working_dtype(call.dtype, call.x), LinearState.allocate(call)
         z, stats = apply_prologue(call.x, call.prologue)
         z = as_rows(z).to(dtype)
-        ys = [F.linear(z, w.to(dtype), cast(b, dtype)) for w, b in zip(call.weights, call.biases, strict=True)]
-        y = ys[0] if len(ys) == 1 else torch.cat(ys, 1)
+        y = joined([F.linear(z, w.to(dtype), cast(b, dtype)) for w, b in zip(call.weights, call.biases, strict=True)])
         if call.adaptation is not None:
-            (down, core, up), _, scale, keep = call.adaptation
+            (down, cores, up), _, _, noise, dropout = call.adaptation
+            keep = joined(noise) >= dropout if noise else keep
             ins, outs = _in_and_out_blocks(call)
             h = _project(z, ins, down)
-            if core is not None:
-                t, h = h, h @ _core_matrix(core, dtype)
-            h = _scale_and_drop(h, scale, keep)
+            if cores:
+                t, h = h, h @ _core_matrix(cores, dtype)
+            h = _scale_and_drop(h, call.adaptation, keep)
             _add_expanded(y, outs, h, up)
         y = plus(apply_scaling(y.view(*call.x.shape[:-1], y.shape[1]), call.scaling), call.residual)
         return y.to(call.out_dtype), LinearState(
-            t.to(call.dtype), h.to(call.dtype), no_stats if stats is None else stats
+            t.to(call.dtype), h.to(call.dtype), keep, no_stats if stats is None else stats
         )
 
     def linear_backward(
-        self, call: LinearCall[Tensor], state: LinearState, dy: Tensor, addend: Tensor | None, wanted: LinearGrads[bool]
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
-        dtype, lead = working_dtype(call.dtype, dy), dy.shape[:-1]
-        dy = as_rows(apply_scaling(dy, call.scaling)).to(dtype)
+        dtype, lead = working_dtype(call.dtype, dy[0]), dy[0].shape[:-1]
+        rows = as_rows(apply_scaling(joined(dy), call.scaling)).to(dtype)
         dz = dx = ddown = dcore = dup = None
         for band, weight in zip(side_by_side(call.weights), call.weights if wanted.x else (), strict=False):
-            dz = band.of(dy) @ weight.to(dtype) if dz is None else dz.addmm_(band.of(dy), weight.to(dtype))
+            dz = band.of(rows) @ weight.to(dtype) if dz is None else dz.addmm_(band.of(rows), weight.to(dtype))
         if call.adaptation is not None:
-            (down, core, up), _, scale, keep = call.adaptation
+            down, cores, up = call.adaptation.update
             ins, outs = _in_and_out_blocks(call)
-            g = _scale_and_drop(_project(dy, outs, up), scale, keep)
-            dt = g if core is None else g @ _core_matrix(core, dtype).T
+            g = _scale_and_drop(_project(rows, outs, up), call.adaptation, state.keep)
+            dt = g @ _core_matrix(cores, dtype).T if cores else g
             if dz is not None:
                 _add_expanded(dz, ins, dt, down)
             if wanted.down:
                 ddown = _outer(as_rows(apply_prologue(call.x, call.prologue)[0]).to(dtype), ins, dt, down)
-            if wanted.core and core is not None:
-                out_blocks, in_blocks, r1, r2 = core.shape
-                dcore = (state.t.to(dtype).T @ g).view(in_blocks, r1, out_blocks, r2).permute(2, 0, 1, 3)
-            dup = _outer(dy, outs, state.h.to(dtype), up) if wanted.up else None
+            if wanted.core:
+                in_blocks, r1, r2 = cores[0].shape[1:]
+                dcore = (state.t.to(dtype).T @ g).view(in_blocks, r1, len(outs), r2).permute(2, 0, 1, 3)[None]
+            dup = _outer(rows, outs, state.h.to(dtype), up) if wanted.up else None
         if dz is not None:
             dx = plus(prologue_backward(call.x, call.prologue, state.stats, dz.view(*lead, dz.shape[1])), addend)
         return LinearGrads(dx, ddown, dcore, dup)

@@ -1,9 +1,8 @@
 """A plan as one autograd node, over two registered ops that torch.compile does not look into."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,18 +11,22 @@ from .. import backends
 from .plan import Plan, to_plain, to_text
 from .schedule import Schedule, schedule_for
 
+Result = TypeVar("Result")
+Direction = Callable[..., list[Tensor]]  # a method of Schedule
+
 _library = torch.library.Library("pyfact", "DEF")
 
 
-@contextmanager
-def _as_given(device: torch.device, real: bool) -> Iterator[None]:
+def _as_given(device: torch.device, real: bool, work: Callable[[], Result]) -> Result:
     """Kernels run on the tensors' own device, in the dtypes that the plan names."""
-    with ExitStack() as stack:
-        if device.type != "meta" and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if real and device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        yield
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return _as_given(device, real, work)
+    if real and kind == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return work()
+    return work()
 
 
 def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor | None]) -> list[Tensor]:
@@ -35,20 +38,25 @@ def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor | None]) -> 
     return own
 
 
+def _run(schedule: Schedule, direction: Direction, arguments: Sequence[Tensor | None], real: bool) -> list[Tensor]:
+    assert arguments[0] is not None
+    backend = backends.load(schedule.plan.backend if real else "reference")
+    work = functools.partial(
+        backend.run, (schedule, direction), functools.partial(direction, schedule, backend), arguments
+    )
+    with torch.set_grad_enabled(False):
+        return _unshared(_as_given(arguments[0].device, real, work), arguments)
+
+
 def _forward(text: str, inputs: Sequence[Tensor], *, real: bool) -> list[Tensor]:
-    schedule = schedule_for(text)
-    with _as_given(inputs[0].device, real), torch.no_grad():
-        return _unshared(
-            schedule.forward(backends.load(schedule.plan.backend if real else "reference"), inputs), inputs
-        )
+    return _run(schedule_for(text), Schedule.forward, inputs, real)
 
 
 def _backward(text: str, saved: Sequence[Tensor], upstream: Sequence[Tensor | None], *, real: bool) -> list[Tensor]:
     schedule = schedule_for(text)
     if not real:
         return [t.new_empty(t.shape) for slot, t in zip(schedule.saved, saved, strict=True) if slot in schedule.graded]
-    with _as_given(saved[0].device, real), torch.no_grad():
-        return _unshared(schedule.backward(backends.load(schedule.plan.backend), saved, upstream), upstream)
+    return _run(schedule, Schedule.backward, [*saved, *upstream], real)
 
 
 def _register(schema: str, kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -99,10 +107,14 @@ def _differentiable_grads(
 ) -> Sequence[Tensor]:
     """Gradients that can be differentiated again, for `create_graph=True`, through the reference's forward pass."""
     # Aliases keep out the paths by which one input depends on another, such as x on a shared factor.
-    values = {slot: t.view_as(t) for slot, t in zip(schedule.saved, saved, strict=True) if slot in schedule.inputs}
+    kept = dict(zip(schedule.saved, saved, strict=True))
+    values = {slot: t.view_as(t) for slot, t in kept.items() if slot in schedule.inputs}
     if schedule.added_input is not None:
         values[schedule.added_input] = torch.zeros_like(upstream[-1] if upstream[-1] is not None else saved[0])
-    with _as_given(saved[0].device, real=True):
+    for mask, (first, *others) in schedule.masks.items():  # ones and zeros are noise that gives the same mask
+        values |= {first: kept[mask].float()} | dict.fromkeys(others, kept[mask][:, :0].float())
+
+    def differentiate() -> Sequence[Tensor]:
         results = schedule.forward(backends.load("reference"), [values[slot] for slot in schedule.inputs])
         pairs = [(y, dy) for y, dy in zip(results, upstream, strict=False) if dy is not None and y.requires_grad]
         targets = [values[slot] for slot in schedule.graded]
@@ -110,6 +122,8 @@ def _differentiable_grads(
             return [torch.zeros_like(target) for target in targets]
         outputs, grads = zip(*pairs, strict=True)
         return torch.autograd.grad(outputs, targets, grads, create_graph=True, materialize_grads=True)
+
+    return _as_given(saved[0].device, True, differentiate)
 
 
 class _Context(Protocol):

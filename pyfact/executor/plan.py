@@ -16,6 +16,7 @@ Call = (
     | calls.NormCall[T]
     | calls.AdapterCall[T]
     | calls.AttentionCall[T]
+    | calls.FlashCall[T]
     | calls.PfaCall[T]
     | calls.DenseWeightCall[T]
 )

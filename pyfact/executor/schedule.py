@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..backends.calls import Backend
+from .gradients import Gradients
 from .plan import INPUT, Plan, Slot, from_text, operands, with_operands
-from .steps import STEPS, Gradients
+from .steps import STEPS
 
 
 class Schedule:
@@ -27,8 +28,10 @@ class Schedule:
         last = self.steps[-1]
         adds_input = last.residual in self.inputs and uses.count(last.residual) == 1
         self.added_input = last.residual if adds_input else None
-        # Second derivatives run the whole plan again, so they need all the other inputs.
-        self.saved = [slot for slot in self.inputs if slot != self.added_input] + [s for s in read if s.step != INPUT]
+        # Second derivatives run the whole plan again, so they need all the other inputs, or the masks of those drawn.
+        self.masks = {mask: noise for noise, mask in (step.drawn() for step in self.steps) if mask in read}
+        unsaved = {self.added_input, *(slot for noise in self.masks.values() for slot in noise)}
+        self.saved = [slot for slot in self.inputs if slot not in unsaved] + [s for s in read if s.step != INPUT]
         self.returned = [*plan.outputs, *(slot for slot in read if slot.step != INPUT and slot not in plan.outputs)]
         self.graded = [slot for slot in self.inputs if slot in self.wanted and slot != self.added_input]
 
@@ -54,8 +57,9 @@ class Schedule:
                 del values[slot]
         return [values[slot] for slot in self.returned]
 
-    def backward(self, backend: Backend, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> list[Tensor]:
-        """The gradient of each input in `graded`."""
+    def backward(self, backend: Backend, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """The gradient of each input in `graded`, from what was saved and then each output's gradient or None."""
+        saved, upstream = arguments[: len(self.saved)], arguments[len(self.saved) :]
         values, grads, unread = self.bind(self.saved, saved), Gradients(self.wanted), saved[0].new_empty(0)
         for slot, grad in zip(self.plan.outputs, upstream, strict=True):
             grads.add(slot, None if grad is None else grad.contiguous())
@@ -63,6 +67,7 @@ class Schedule:
             if any(slot in grads.found for slot in step.results):
                 call = with_operands(step.call, lambda slot: values.get(slot, unread))
                 step.backward(backend, call, [values.get(slot, unread) for slot in step.results], grads)
+        grads.sum_terms(backend)
         found = [(grads.take(slot), values[slot]) for slot in self.graded]
         return [
             like.new_zeros(like.shape) if grad is None else grad.to(like.dtype).contiguous() for grad, like in found

@@ -7,31 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import calls, reference
+from ..backends import calls, flash, reference
 from ..backends.calls import Backend, as_rows
 from ..numerics import sum_dtype
+from .gradients import Gradients
 from .plan import Call, Slot, operands
 
 Named = TypeVar("Named", bound=Call[Slot])
 Bound = TypeVar("Bound", bound=Call[Tensor])
-
-
-class Gradients:
-    """Those found so far in one backward pass. A tensor in here is never changed in place: it may be the caller's."""
-
-    def __init__(self, wanted: Collection[Slot]) -> None:
-        self.wanted = wanted
-        self.found: dict[Slot, Tensor] = {}
-
-    def wants(self, slot: Slot | None) -> bool:
-        return slot in self.wanted
-
-    def add(self, slot: Slot | None, grad: Tensor | None) -> None:
-        if slot is not None and grad is not None and slot in self.wanted:
-            self.found[slot] = reference.plus(grad, self.found.get(slot))
-
-    def take(self, slot: Slot) -> Tensor | None:
-        return self.found.pop(slot, None)
 
 
 class Step(Generic[Named, Bound]):
@@ -51,6 +34,10 @@ class Step(Generic[Named, Bound]):
         """The operands that keep their strides, since a copy of them would be large. All others are made contiguous."""
         return ()
 
+    def drawn(self) -> tuple[Sequence[Slot], Slot | None]:
+        """Dropout's noise, which is not saved, and the smaller mask that is saved in its place."""
+        return (), None
+
     def reads(self, wanted: Collection[Slot]) -> list[Slot]:
         """What the backward pass needs. An addend's value never matters to it."""
         slots = operands(self.call)
@@ -67,7 +54,7 @@ class Step(Generic[Named, Bound]):
 
     def upstream(self, grads: Gradients) -> Tensor:
         """The gradient of the only output, which is also the residual's."""
-        dy = grads.found.pop(self.results[0])
+        dy = calls.joined(grads.found.pop(self.results[0]))
         grads.add(self.residual, dy)
         return dy
 
@@ -78,8 +65,13 @@ class LinearStep(Step[calls.LinearCall[Slot], calls.LinearCall[Tensor]]):
     def strided(self) -> Sequence[Slot | None]:
         return [weight for weight in self.call.weights if weight not in (self.call.x, self.call.residual)]
 
+    def drawn(self) -> tuple[Sequence[Slot], Slot | None]:
+        noise = () if self.call.adaptation is None else self.call.adaptation.noise
+        return noise, self.results[1 + calls.LinearState._fields.index("keep")] if noise else None
+
     def reads(self, wanted: Collection[Slot]) -> list[Slot]:
-        call, slots = self.call, super().reads(wanted)
+        unused = [slot for slot, used in zip(self.results[1:], calls.state_in_use(self.call), strict=True) if not used]
+        call, slots = self.call, [slot for slot in super().reads(wanted) if slot not in (*unused, *self.drawn()[0])]
         if not any(slot in wanted for slot in slots):
             return []
         if call.prologue.is_identity and call.adaptation is None and not any(w in wanted for w in call.weights):
@@ -87,21 +79,29 @@ class LinearStep(Step[calls.LinearCall[Slot], calls.LinearCall[Tensor]]):
         return slots
 
     def forward(self, backend: Backend, call: calls.LinearCall[Tensor], save: bool) -> Sequence[Tensor]:
-        y, state = backend.linear(call)
+        y, state = backend.linear(call, save)
         return y, *state
 
     def backward(
         self, backend: Backend, call: calls.LinearCall[Tensor], results: Sequence[Tensor], grads: Gradients
     ) -> None:
-        named, dy = self.call, self.upstream(grads)
-        slots = calls.LinearGrads(named.x, *(named.adaptation.update if named.adaptation else (None, None, None)))
-        wanted = calls.LinearGrads(*map(grads.wants, slots))
+        named, dy = self.call, grads.found.pop(self.results[0])
+        grads.add_pieces(named.residual, dy)
+        down, cores, up = named.adaptation.update if named.adaptation else (None, (), None)
+        wanted = calls.LinearGrads(
+            grads.wants(named.x), grads.wants(down), any(map(grads.wants, cores)), grads.wants(up)
+        )
         if any(wanted):
             found = backend.linear_backward(call, calls.LinearState(*results[1:]), dy, grads.take(named.x), wanted)
-            for slot, grad in zip(slots, found, strict=True):
-                grads.add(slot, grad)
+            grads.add(named.x, found.x)
+            grads.add_terms(down, found.down)
+            grads.add_terms(up, found.up)
+            if call.adaptation is not None and found.core is not None:
+                heights = [len(core) for core in call.adaptation.update.cores]
+                for slot, stack in zip(cores, found.core.split(heights, 1), strict=True):
+                    grads.add_terms(slot, stack)
         if any(map(grads.wants, named.weights + named.biases)):
-            self._unfrozen_backward(call, dy, grads)
+            self._unfrozen_backward(call, calls.joined(dy), grads)
 
     def _unfrozen_backward(self, call: calls.LinearCall[Tensor], dy: Tensor, grads: Gradients) -> None:
         dtype = reference.working_dtype(call.dtype, dy)
@@ -169,6 +169,25 @@ class AttentionStep(Step[calls.AttentionCall[Slot], calls.AttentionCall[Tensor]]
             grads.add(slot, grad)
 
 
+class FlashStep(Step[calls.FlashCall[Slot], calls.FlashCall[Tensor]]):
+    state = len(flash.FlashState._fields)
+
+    def reads(self, wanted: Collection[Slot]) -> list[Slot]:
+        return [*super().reads(wanted), self.results[0]]
+
+    def forward(self, backend: Backend, call: calls.FlashCall[Tensor], save: bool) -> Sequence[Tensor]:
+        out, state = flash.forward(call)
+        return out, *state
+
+    def backward(
+        self, backend: Backend, call: calls.FlashCall[Tensor], results: Sequence[Tensor], grads: Gradients
+    ) -> None:
+        found = flash.backward(call, results[0], flash.FlashState(*results[1:]), self.upstream(grads))
+        pieces = [found] if len(call.sources) == 1 else [[grad] for grad in found]
+        for slot, own in zip(self.call.sources, pieces, strict=True):
+            grads.add_pieces(slot, own)
+
+
 class PfaStep(Step[calls.PfaCall[Slot], calls.PfaCall[Tensor]]):
     outputs = 2
 
@@ -218,6 +237,7 @@ STEPS: dict[type, type[Step]] = {
     calls.NormCall: NormStep,
     calls.AdapterCall: AdapterStep,
     calls.AttentionCall: AttentionStep,
+    calls.FlashCall: FlashStep,
     calls.PfaCall: PfaStep,
     calls.DenseWeightCall: DenseWeightStep,
 }

@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..backends.calls import Update
+from ..backends.calls import Update, joined
 from ..numerics import ceil_div, sum_dtype
+
+Factors = Mapping[str, Tensor]  # of one role: the shared ones, and its own
 
 
 class Factor(NamedTuple):
@@ -40,8 +42,12 @@ class Format(Protocol):
     def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
         """What one role of one layer has to itself. Each starts with the grid's rows, along which roles are joined."""
 
-    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
-        """One update for the whole grid or, where there is none, one for each of its rows."""
+    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+        """One update for the roles' grids, stacked, or, where there is none, one for each of their rows."""
+
+
+def stacked(roles: Sequence[Factors], name: str) -> Tensor:
+    return joined([role[name] for role in roles], 0)
 
 
 def _diagonal(factor: Tensor, blocks: int) -> Tensor:
@@ -51,12 +57,12 @@ def _diagonal(factor: Tensor, blocks: int) -> Tensor:
 def as_pair(updates: Sequence[Update[Tensor]], out_features: int, in_features: int) -> tuple[Tensor, Tensor]:
     """(B, A) in at least fp32, whose product is the update of a weight, as in LoRA."""
     lefts, rights = [], []
-    for down, core, up in updates:
+    for down, cores, up in updates:
         dtype, grid = sum_dtype(down.dtype), Grid.of(out_features, in_features, down.shape[-2])
         left = _diagonal(up.to(dtype), grid.rows // len(updates))
         right = _diagonal(down.to(dtype), grid.columns).T
-        if core is not None:
-            middle = core.to(dtype).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
+        if cores:
+            middle = joined(cores, 0).to(dtype).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
             left, right = (left, middle @ right) if middle.shape[0] < middle.shape[1] else (left @ middle, right)
         lefts.append(left)
         rights.append(right)

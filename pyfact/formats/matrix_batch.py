@@ -1,11 +1,11 @@
 """Matrix-Batch: block [b, a] of a weight gains v[b, a] u[b, a]^T, and nothing is shared."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..backends.calls import Update
-from .base import Factor, Grid, xavier
+from .base import Factor, Factors, Grid, stacked, xavier
 
 
 def _side_by_side(factors: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ class MatrixBatch:
         shape = (*grid, block, ranks[0])
         return {"u": Factor(shape, xavier(block, ranks[0])), "v": Factor(shape, "zeros")}
 
-    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
         """In one row or one column of blocks, the rank spaces simply lie side by side."""
-        u, v = factors["u"], factors["v"]
+        u, v = stacked(roles, "u"), stacked(roles, "v")
         if u.shape[1] == 1:
-            return [Update(_side_by_side(u[:, 0]), None, v[:, 0])]
-        return [Update(u[row], None, _side_by_side(v[row])) for row in range(u.shape[0])]
+            return [Update(_side_by_side(u[:, 0]), (), v[:, 0])]
+        return [Update(u[row], (), _side_by_side(v[row])) for row in range(u.shape[0])]

@@ -1,11 +1,11 @@
 """Tensor-Train: block [b, a] of a weight gains v core[b, a]^T u^T."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..backends.calls import Update
-from .base import Factor, Grid, xavier
+from .base import Factor, Factors, Grid, xavier
 
 
 class TensorTrain:
@@ -18,5 +18,5 @@ class TensorTrain:
     def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
         return {"core": Factor((*grid, *ranks), xavier(*ranks))}
 
-    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
-        return [Update(factors["u"], factors["core"], factors["v"])]
+    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+        return [Update(roles[0]["u"], tuple([role["core"] for role in roles]), roles[0]["v"])]

@@ -1,12 +1,12 @@
 """Tucker: Tensor-Train with core[b, a] = sum_t p[b, a, t] core[t], of which only p is a layer's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..backends.calls import Update
 from ..reference import tucker_core
-from .base import Factor, Grid, xavier
+from .base import Factor, Factors, Grid, stacked, xavier
 from .tt import TensorTrain
 
 
@@ -19,5 +19,5 @@ class Tucker:
     def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
         return {"p": Factor((*grid, ranks[0]), xavier(ranks[0], ranks[0]))}
 
-    def updates(self, factors: Mapping[str, Tensor]) -> list[Update[Tensor]]:
-        return [Update(factors["u"], tucker_core(factors["core"], factors["p"]), factors["v"])]
+    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+        return [Update(roles[0]["u"], (tucker_core(roles[0]["core"], stacked(roles, "p")),), roles[0]["v"])]

@@ -94,7 +94,7 @@ class Binding:
         return factors
 
     def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
-        return FORMATS[self.config.format].updates(self.factors(slots))
+        return FORMATS[self.config.format].updates([self.factors([slot]) for slot in slots])
 
     def bands(self, out_features: int, first: int = 0) -> list[Band]:
         """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
@@ -115,7 +115,7 @@ class Binding:
             x,
             weight,
             bias,
-            FORMATS[config.format].updates(factors),
+            FORMATS[config.format].updates([factors]),
             bands=self.bands(weight.shape[0]),
             strength=self.strength(training),
             dtype=dtype,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends.calls import DenseWeightCall, Update
+from ..backends.calls import DenseWeightCall, Update, joined
 from ..executor import run
 from ..formats import FORMATS, as_pair
 from ..numerics import sum_dtype
@@ -15,8 +15,9 @@ from .fact import check_shared_factors
 
 def add_updates(weight: Tensor, updates: list[Update[Tensor]], scale: float, backend: str) -> Tensor:
     """The weight with a format's updates added, summed in at least fp32."""
-    (down, core, up), wide = updates[0], sum_dtype(weight.dtype)
-    if core is not None:
+    (down, cores, up), wide = updates[0], sum_dtype(weight.dtype)
+    if cores:
+        core = joined(cores, 0)
         return run(DenseWeightCall(weight, down.to(wide), core.to(wide), up.to(wide), float(scale)), backend)[0]
     with torch.autocast(weight.device.type, enabled=False):
         left, right = as_pair(updates, weight.shape[0], weight.shape[1])
@@ -29,7 +30,7 @@ def _rebuild(name: str, weight: Tensor, factors: Mapping[str, Tensor], scale: fl
     checks.check_number("scale", scale)
     checks.compute_dtype("weight", weight, {}, factors)
     backend = backends.choose(f"{name}_weight", backend, weight.device, weight.dtype)
-    return add_updates(weight, FORMATS[name].updates(factors), scale, backend)
+    return add_updates(weight, FORMATS[name].updates([factors]), scale, backend)
 
 
 def tt_weight(

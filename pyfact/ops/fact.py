@@ -52,7 +52,7 @@ def _linear(
     backend: str | None,
 ) -> Tensor:
     backend = backends.choose(f"{name}_linear", backend, x.device, dtype)
-    updates, bands = FORMATS[name].updates(factors), [Band(0, weight.shape[0])]
+    updates, bands = FORMATS[name].updates([factors]), [Band(0, weight.shape[0])]
     return factored_linear(x, weight, bias, updates, bands=bands, strength=strength, dtype=dtype, backend=backend)
 
 

@@ -57,7 +57,8 @@ def check(
         "v": random(BLOCK, rank, fan_in=rank) if adapted else None,
     }
     keep, per_sample = torch.rand(*lead, out, device=device) > 0.3, torch.arange(lead[0], device=device) % 3 * 0.7
-    rank_keep = torch.rand(keep[..., 0].numel(), sum(out_blocks) * rank, device=device) > 0.25
+    noise = tuple(torch.rand(keep[..., 0].numel(), blocks * rank, device=device) for blocks in out_blocks)
+    rank_keep = torch.cat(noise, 1) >= 0.25 if adapted else None
 
     def fused(x, weight, bias, gamma, beta, gain, residual, u, core, v, backend):
         is_norm = before in ("norm", "norm without bias")
@@ -67,7 +68,7 @@ def check(
             bias.split(heights),
             dtype,
             dtype,
-            Adaptation(Update(u, core, v), bands, 0.7, rank_keep) if adapted else None,
+            Adaptation(Update(u, core.split(out_blocks), v), bands, 0.7, noise, 0.25) if adapted else None,
             Prologue(Norm(gamma, beta, EPS)) if is_norm else Prologue(None, before or "none", gated),
             Scaling(1.3, gain, keep, per_sample) if scaled else None,
             residual,

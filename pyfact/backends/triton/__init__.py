@@ -1,13 +1,19 @@
 """The Triton back end. A variant pins FacT's GEMM to "fused" or "cublas"; left empty, stored measurements decide.
 
-What has no kernel here, such as a norm on its own or a linear without an update, runs as in the reference.
+Attention that multiplies its scores out has no kernel here, and runs as in the reference.
 """
+
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
+from ...kernels import tuning
 from ...kernels.dense_weight import dense_weight
-from ...kernels.primitives import INTERPRETED
+from ...kernels.primitives import INTERPRETED, dot_precision
+from ...kernels.product import Product
+from ...kernels.sum_terms import sum_terms
+from ...kernels.tiles import Tiles, gemm_candidates
 from ..calls import (
     AdapterCall,
     AdapterGrads,
@@ -16,26 +22,55 @@ from ..calls import (
     LinearCall,
     LinearGrads,
     LinearState,
+    NormCall,
     PfaCall,
     PfaGrads,
+    Work,
 )
 from ..reference import Reference
 from . import adapter, linear, pfa
+from .replay import replayed
 
 
 class Triton(Reference):
+    sum_terms = staticmethod(sum_terms)
+
     def __init__(self, variant: str) -> None:
         self.variant = variant
 
-    def linear(self, call: LinearCall[Tensor]) -> tuple[Tensor, LinearState]:
-        return super().linear(call) if call.adaptation is None else linear.forward(call, self.variant)
+    def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        assert arguments[0] is not None
+        device = arguments[0].device
+        settings = dot_precision(torch.float32), tuning.stored_table(tuning.table_name(device))
+        return replayed((key, device), settings, work, arguments)
+
+    def fused_tiles(self, product: Product) -> Tiles | None:
+        if self.variant == "cublas":
+            return None
+        table = tuning.stored_table(tuning.table_name(product.wide.sources[0].device))
+        stored, (inner, outer) = tuning.look_up(table, tuning.Shape.of_product(product)), product.layout[:2]
+        if stored is None and self.variant == "fused":
+            return gemm_candidates(product.dtype, (inner.width, outer.width, outer.block))[0]
+        return stored
+
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
+        return linear.forward(call, save, self.fused_tiles)
 
     def linear_backward(
-        self, call: LinearCall[Tensor], state: LinearState, dy: Tensor, addend: Tensor | None, wanted: LinearGrads[bool]
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
-        if call.adaptation is None:
-            return super().linear_backward(call, state, dy, addend, wanted)
-        return linear.backward(call, state, dy, addend, wanted, self.variant)
+        return linear.backward(call, state, dy, addend, wanted, self.fused_tiles)
+
+    def norm(self, call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
+        return linear.norm(call)
+
+    def norm_backward(self, call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor:
+        return linear.norm_backward(call, stats, dy, addend)
 
     def adapter(self, call: AdapterCall[Tensor], save: bool) -> tuple[Tensor, AdapterState]:
         return adapter.forward(call, save)

@@ -1,138 +1,175 @@
-"""A FacT linear as Triton launches around its GEMM."""
+"""A linear, or a norm on its own, as the kernels' `Product`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import tuning
-from ...kernels.factor_grads import factor_grads
-from ...kernels.gemm import LowRank, gemm
-from ...kernels.layer_norm import layer_norm_backward
-from ...kernels.project import Factored, project_gradient, project_input
-from ...kernels.tiles import Tiles, gemm_candidates
-from ...numerics import ceil_div
-from .. import reference
-from ..calls import Band, LinearCall, LinearGrads, LinearState, Prologue, as_rows, side_by_side
+from ...kernels.epilogue import epilogue
+from ...kernels.few_rows import few_rows
+from ...kernels.gradients import Wanted, gradients
+from ...kernels.primitives import dot_precision
+from ...kernels.product import Frozen, Layout, Narrow, Norm, Product, Scaling, Side, Wide, edges
+from ...kernels.project import project
+from ...kernels.prologue_backward import Through
+from ...kernels.tiles import FEW_ROWS, Tiles
+from .. import calls
+from ..calls import LinearCall, LinearGrads, LinearState, NormCall, as_rows, rows_in
+from .multiply import multiply
+
+# Our GEMM's tiles for a product with an update, or None if cuBLAS is to run it.
+Strategy = Callable[[Product], Tiles | None]
 
 
-def fused_tiles(out: Tensor, inner: int, factor: Tensor, backward: bool, variant: str) -> Tiles | None:
-    """The tiles of the fused GEMM, or None if cuBLAS is to run it."""
-    if variant == "cublas":
-        return None
-    (rows, columns), (block, rank) = out.shape, factor.shape[-2:]
-    table = tuning.stored_table(tuning.table_name(out.device))
-    stored = tuning.look_up(table, tuning.Shape.of(out.dtype, rows, inner, columns, rank, backward))
-    if stored is None and variant == "fused":
-        return gemm_candidates(out.dtype, (inner, columns, block))[0]
-    return stored
+def _norm(norm: calls.Norm[Tensor] | None, stats: Tensor) -> Norm | None:
+    return None if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps))
 
 
-def accumulate(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    low_rank: LowRank | None,
-    tiles: Tiles | None,
-    bias: Tensor | None = None,
-    addend: Tensor | None = None,
-) -> None:
-    """out = a b + low rank + bias + addend, in one launch or as a seed that cuBLAS accumulates onto."""
-    if tiles is not None:
-        gemm(out, a, b, low_rank=low_rank, bias=bias, addend=addend, tiles=tiles)
-        return
-    if addend is not out:
-        gemm(out, low_rank=low_rank, bias=bias, addend=addend)
-    out.addmm_(a, b)
+def _scaling(scaling: calls.Scaling[Tensor] | None) -> Scaling | None:
+    return None if scaling is None else Scaling(float(scaling.factor), *scaling[1:])
 
 
-def _kernel_prologue(prologue: Prologue[Tensor]) -> str:
-    """Its name in the kernels; "none" if it is left to torch."""
-    if prologue.norm is not None:
-        return "none" if prologue.norm.bias is None else "layer_norm"
-    return "gelu" if prologue.activation == "gelu" and not prologue.gated else "none"
+def _tokens(activations: Tensor) -> int:
+    return activations.shape[1:-1].numel()
 
 
-def _factored(call: LinearCall[Tensor], state: LinearState) -> tuple[Factored, LinearState]:
-    assert call.adaptation is not None
-    (update, _, scale, keep), prologue, x = call.adaptation, _kernel_prologue(call.prologue), call.x
-    if prologue == "none":
-        x, stats = reference.apply_prologue(x, call.prologue)
-        x, state = x.to(call.dtype), state if stats is None else state._replace(stats=stats)
-    weight, bias, eps = call.prologue.norm if call.prologue.norm and prologue == "layer_norm" else (None, None, 0.0)
-    return Factored(as_rows(x), *update, keep, scale, prologue, weight, bias, eps, *state), state
+def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool) -> Layout:
+    (down, cores, up), bands, noise = (None, (), None), (), ()
+    if call.adaptation is not None:
+        (down, cores, up), bands, noise = call.adaptation.update, call.adaptation.bands, call.adaptation.noise
+    heights, width = [len(weight) for weight in call.weights], call.weights[0].shape[1]
+    widths = [source.shape[1] for source in sources]
+    x_side = Side.of([width], [(0, width)] if bands else [], down)
+    y_side = Side.of(widths if backward else heights, bands, up)
+    return Layout(
+        inner=y_side if backward else x_side,
+        outer=x_side if backward else y_side,
+        backward=backward,
+        activation="none" if backward else call.prologue.activation,
+        gated=call.prologue.gated and not backward,
+        source_strides=tuple(widths),
+        weight_edges=edges(heights),
+        weight_strides=tuple(weight.stride() for weight in call.weights),
+        core_edges=edges([core.numel() for core in cores]),
+        noise_edges=edges([] if backward else [draw.shape[1] for draw in noise]),
+        precision=dot_precision(call.dtype),
+    )
 
 
-def _pieces(call: LinearCall[Tensor], h: Tensor) -> Iterator[tuple[Band, Tensor, Tensor | None, LowRank | None]]:
-    """The output cut wherever a weight or a band starts or ends; with each piece's weight, bias and update."""
-    assert call.adaptation is not None
-    up, bands, done = call.adaptation.update.up, dict(call.adaptation.bands), 0
-    block, rank = up.shape[-2:]
-    for (first, height), weight, bias in zip(side_by_side(call.weights), call.weights, call.biases, strict=True):
-        edges = {edge for band in bands.items() for edge in (band[0], sum(band)) if first < edge < first + height}
-        cuts = sorted({first, first + height} | edges)
-        for start, end in zip(cuts, cuts[1:], strict=False):
-            rows, low_rank = slice(start - first, end - first), None
-            if start in bands:
-                count = ceil_div(end - start, block)
-                low_rank = LowRank(
-                    h.narrow(1, done * rank, count * rank), up if up.dim() == 2 else up[done : done + count]
-                )
-                done += count
-            yield Band(start, end - start), weight[rows].to(call.dtype), None if bias is None else bias[rows], low_rank
+def _forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
+    x, narrow = as_rows(call.x), None
+    if call.adaptation is not None:
+        (down, cores, up), _, scale, noise, dropout = call.adaptation
+        first, keep = state.t if cores else state.h, state.keep if noise else None
+        narrow = Narrow(down, cores, up, first, state.h, keep, noise, float(dropout), float(scale))
+    wide, frozen = Wide((x,), _norm(call.prologue.norm, state.stats)), Frozen(call.weights, call.biases)
+    return Product(wide, narrow, frozen, _layout(call, [x], False), call.dtype, _tokens(call.x))
 
 
-def forward(call: LinearCall[Tensor], variant: str) -> tuple[Tensor, LinearState]:
-    factored, state = _factored(call, LinearState.allocate(call))
-    z = project_input(factored)
-    y = z.new_empty((*call.x.shape[:-1], sum(len(weight) for weight in call.weights)))
-    # Under autocast the residual stream is wider than the kernel's output.
-    joined = call.residual if call.scaling is None and call.out_dtype == call.dtype else None
-    for band, weight, bias, low_rank in _pieces(call, state.h):
-        out, residual = band.of(as_rows(y)), None if joined is None else band.of(as_rows(joined))
-        accumulate(
-            out, z, weight.T, low_rank, fused_tiles(out, z.shape[1], factored.up, False, variant), bias, residual
-        )
-    if joined is None:
-        y = reference.plus(reference.apply_scaling(y, call.scaling), call.residual)
-    return y.to(call.out_dtype), state
+def _splits_a_block(call: LinearCall[Tensor], pieces: Sequence[Tensor]) -> bool:
+    if call.adaptation is None:
+        return False
+    block, cuts = call.adaptation.update.up.shape[-2], edges([piece.shape[-1] for piece in pieces])
+    return any(
+        start < cut < start + width and (cut - start) % block for start, width in call.adaptation.bands for cut in cuts
+    )
 
 
-def _in_whole_blocks(dy: Tensor, bands: Sequence[Band], block: int) -> Tensor:
-    """The bands' columns, laid out so that each starts a block."""
-    ends = [0, *(start + width for start, width in bands)]
-    if ends[-1] == dy.shape[1] and all(
-        b.start == end and end % block == 0 for b, end in zip(bands, ends, strict=False)
-    ):
-        return dy
-    return torch.cat([F.pad(band.of(dy), (0, -band.width % block)) for band in bands], 1)
+def _backward_product(call: LinearCall[Tensor], state: LinearState, dy: Sequence[Tensor]) -> Product:
+    sources, narrow = tuple(map(as_rows, [calls.joined(dy)] if _splits_a_block(call, dy) else dy)), None
+    if call.adaptation is not None:
+        (down, cores, up), _, scale, noise, _ = call.adaptation
+        g = torch.empty_like(state.h)
+        dt = torch.empty_like(state.t) if cores else g
+        narrow = Narrow(up, cores, down, g, dt, state.keep if noise else None, (), 0.0, float(scale))
+    wide, layout = Wide(sources, None, _scaling(call.scaling)), _layout(call, sources, True)
+    return Product(wide, narrow, Frozen(call.weights, ()), layout, call.dtype, _tokens(dy[0]))
+
+
+def _multiplied(
+    product: Product, strategy: Strategy, scaling: Scaling | None, addend: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """z, and scaling * product + addend in `dtype`."""
+    addend, tiles = None if addend is None else as_rows(addend), None if product.narrow is None else strategy(product)
+    if scaling is None and dtype == product.dtype:
+        return multiply(product, addend, tiles)
+    z, out = multiply(product, None, tiles)
+    return z, epilogue(out.new_empty(out.shape, dtype=dtype), out, scaling, addend, product.tokens)
+
+
+def forward(call: LinearCall[Tensor], save: bool, strategy: Strategy) -> tuple[Tensor, LinearState]:
+    state, scaling = LinearState.allocate(call), _scaling(call.scaling)
+    product = _forward_product(call, state)
+    if product.narrow is not None and not (save or product.narrow.noise) and 0 < product.rows <= FEW_ROWS:
+        y = call.x.new_empty((*call.x.shape[:-1], product.layout.outer.width), dtype=call.out_dtype)
+        few_rows(y, product, scaling, call.residual)
+        return y, state
+    y = _multiplied(product, strategy, scaling, call.residual, call.out_dtype)[1]
+    return y.view(*call.x.shape[:-1], y.shape[1]), state
 
 
 def backward(
     call: LinearCall[Tensor],
     state: LinearState,
-    dy: Tensor,
+    dy: Sequence[Tensor],
     addend: Tensor | None,
     wanted: LinearGrads[bool],
-    variant: str,
+    strategy: Strategy,
 ) -> LinearGrads[Tensor | None]:
-    assert call.adaptation is not None
-    factored, dy = _factored(call, state)[0], as_rows(reference.apply_scaling(dy, call.scaling).to(call.dtype))
-    adapted = _in_whole_blocks(dy, call.adaptation.bands, factored.block)
-    g, dt = project_gradient(factored, adapted)
-    dz = torch.empty_like(factored.x, dtype=call.dtype) if wanted.x else None
-    for band, weight in zip(side_by_side(call.weights), call.weights, strict=True):
-        if dz is not None:
-            low_rank, so_far = (None, dz) if band.start else (LowRank(dt, factored.down), None)
-            tiles = fused_tiles(dz, band.width, factored.down, True, variant)
-            accumulate(dz, band.of(dy), weight.to(call.dtype), low_rank, tiles, addend=so_far)
-    grads = factor_grads(factored, adapted, g, dt, dz, wanted[1:])
-    if dz is None:
-        return LinearGrads(None, *grads)
-    if factored.norm_weight is not None:
-        dz = layer_norm_backward(factored.x, dz, factored.norm_weight, state.stats)
-    dx = dz.view(*call.x.shape[:-1], dz.shape[1])
-    if factored.prologue == "none":
-        dx = reference.prologue_backward(call.x, call.prologue, state.stats, dx)
-    return LinearGrads(reference.plus(dx, addend), *grads)
+    product, prologue, dz = _backward_product(call, state, dy), call.prologue, None
+    if wanted.x:
+        direct = addend if prologue.is_identity else None
+        dtype = call.dtype if direct is None else torch.promote_types(direct.dtype, call.dtype)
+        scaled_dy, dz = _multiplied(product, strategy, None, direct, dtype)
+    else:
+        scaled_dy = project(product)
+    dx, terms = dz, LinearGrads[Tensor | None](None, None, None, None)
+    if not prologue.is_identity or any(wanted[1:]):
+        x = as_rows(call.x)
+        through = Through(x, _norm(prologue.norm, state.stats), None, None, None)
+        if dz is not None and not prologue.is_identity:
+            dx = torch.empty_like(x) if prologue.gated or x.dtype != dz.dtype else dz
+            through = through._replace(dz=dz, addend=addend, dx=dx)
+        terms = _factor_terms(call, state, product, through, scaled_dy, wanted)
+    return terms._replace(x=None if dx is None else dx.view(*dy[0].shape[:-1], dx.shape[1]))
+
+
+def _factor_terms(
+    call: LinearCall[Tensor],
+    state: LinearState,
+    product: Product,
+    through: Through,
+    dy: Tensor,
+    wanted: LinearGrads[bool],
+) -> LinearGrads[Tensor | None]:
+    """The same launch writes `through.dx`."""
+    narrow, layout, (_, activation, gated) = product.narrow, product.layout, call.prologue
+    if narrow is None:
+        gradients(through, activation, gated)
+        return LinearGrads(None, None, None, None)
+    sums = (
+        Wanted(None, narrow.second, layout.outer) if wanted.down else None,
+        Wanted(dy, state.h, layout.inner) if wanted.up else None,
+        Wanted(state.t, narrow.first, None) if wanted.core else None,
+    )
+    down, up, core = gradients(through, activation, gated, sums, layout.inner.rank)
+    return LinearGrads(
+        None,
+        down if down is None or layout.outer.factor_stride else down.flatten(0, 1),
+        None if core is None else core.unflatten(2, (layout.outer.blocks, layout.outer.rank)),
+        up if up is None or layout.inner.factor_stride else up.flatten(0, 1),
+    )
+
+
+def norm(call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
+    x, stats = as_rows(call.x), call.x.new_empty((rows_in(call.x), 2), dtype=torch.float32)
+    side = Side.of([x.shape[1]], [], None)
+    layout = Layout(side, side, False, "none", False, (x.shape[1],), (0,), (), (0,), (0,), "ieee")
+    y = project(Product(Wide((x,), _norm(call.norm, stats)), None, Frozen((), ()), layout, call.out_dtype))
+    return y.view(call.x.shape), stats
+
+
+def norm_backward(call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor:
+    dx = torch.empty_like(call.x)
+    gradients(Through(as_rows(call.x), _norm(call.norm, stats), dy, addend, dx), "none", False)
+    return dx

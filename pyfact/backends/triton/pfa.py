@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...kernels.launch import launch
 from ...kernels.pfa import CHUNK, FRAME_TILE, KEY_TILE, pfa_scores_backward_kernel, pfa_weigh_kernel, pfa_weights_kernel
 from ...numerics import ceil_div
 from ..calls import PfaCall, PfaGrads, buffer_if
@@ -29,7 +30,9 @@ def _weigh(
     partial: Tensor | None = None,
 ) -> None:
     (batch, count, tokens, width), (keys, key_stride) = call.frames.shape, _keys(call)
-    pfa_weigh_kernel[(batch * count * _chunks(call),)](
+    launch(
+        pfa_weigh_kernel,
+        batch * count * _chunks(call),
         source,
         target,
         keys if score else None,
@@ -53,9 +56,8 @@ def forward(call: PfaCall[Tensor]) -> tuple[Tensor, Tensor]:
     (batch, count), (keys, key_stride) = call.frames.shape[:2], _keys(call)
     out, weights = torch.empty_like(call.frames), call.frames.new_empty((batch, count), dtype=torch.float32)
     if count > FRAME_TILE.value:
-        pfa_weights_kernel[(batch,)](
-            keys, call.text, call.mask, weights, count, key_stride, call.temperature, call.text.shape[1], call.mean
-        )
+        scoring = count, key_stride, call.temperature, call.text.shape[1], call.mean
+        launch(pfa_weights_kernel, batch, keys, call.text, call.mask, weights, *scoring)
     _weigh(call, call.frames, out, weights, score=count <= FRAME_TILE.value)
     return out, weights
 
@@ -69,7 +71,9 @@ def backward(
     partial = None if key_grad is None and dtext is None else weights.new_empty((batch, count, _chunks(call)))
     _weigh(call, dout, dframes, weights, score=False, partial=partial)
     if partial is not None:
-        pfa_scores_backward_kernel[(batch, ceil_div(key_width, KEY_TILE.value))](
+        launch(
+            pfa_scores_backward_kernel,
+            batch * ceil_div(key_width, KEY_TILE.value),
             keys,
             call.text,
             call.mask,

@@ -77,7 +77,7 @@ class FusedBlock:
     def __init__(self, block: Block, switch: Switch, op: str, adapters: Adapters | None = None) -> None:
         self.block, self.switch, self.op, self.adapters = block._replace(ancestors=[]), switch, op, adapters
         self.host = block.module.get_submodule(host_path(block))
-        self.is_last = False
+        self.is_last, self.last_on_triton = False, False
         self.describe()
 
     def describe(self) -> None:
@@ -149,6 +149,7 @@ class FusedBlock:
         self._note(backend, None)
         branches = () if self.adapters is None else self.adapters.branches(call.states is not None)
         kept = self._kept_tokens(asked, call, sublayers, branches)
+        torch_attends = device.type != "cpu" or self._follows_triton(backend)
         detaches = (
             self.block.layer == 0
             and self.host is block
@@ -158,9 +159,17 @@ class FusedBlock:
 
         def run(hidden: Tensor, states: Tensor | None) -> Tensor:
             given = BlockCall(hidden.detach() if detaches else hidden, call.attending, states, call.cross_attending)
-            return BlockRun(backend, dtype, device, kept)(sublayers, given, branches)
+            return BlockRun(backend, dtype, device, kept, torch_attends)(sublayers, given, branches)
 
         return run(call.hidden, call.states) if checkpoint is None else checkpoint(run, call.hidden, call.states)
+
+    def _follows_triton(self, backend: str) -> bool:
+        """Interpreted Triton attends as a GPU does. A checkpoint's recomputation must save what its first run saved."""
+        if torch.compiler.is_compiling():
+            return backend.startswith("triton")
+        if torch._C._current_graph_task_id() == -1:
+            self.last_on_triton = backend.startswith("triton")
+        return self.last_on_triton
 
     def _note(self, backend: str | None, reason: str | None) -> None:
         if not torch.compiler.is_compiling() and listener.outcomes is not None:

@@ -2,17 +2,20 @@
 module, between two nodes. Random draws come in the order of the block's own forward, so a seed drops the same entries.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ...backends import flash
 from ...backends.calls import (
     Adaptation,
     AdapterCall,
     AttentionCall,
     Band,
+    FlashCall,
     LinearCall,
     Norm,
     NormCall,
@@ -24,7 +27,7 @@ from ...nn.fact import attend
 from ...nn.factors import Factors
 from ...nn.frozen import FrozenWeight
 from ...nn.uniadapter import UniAdapter
-from ...ops.factored import adaptation, draw_mask
+from ...ops.factored import adaptation, noise_for
 from .parts import Part
 from .sublayer import Attending, Attention, BlockCall, Mlp, ModelAttention, Sublayer
 from .watch import is_hooked
@@ -84,9 +87,16 @@ def _fits_epilogue(after: Sequence[Part]) -> bool:
 class BlockRun:
     """One call of one block. With `kept`, only so many leading tokens are computed after k and v."""
 
-    def __init__(self, backend: str, dtype: torch.dtype, device: torch.device, kept: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        kept: int | None = None,
+        torch_attends: bool = False,
+    ) -> None:
         self.program, self.dtype, self.device = Program(backend), dtype, device
-        self.kept, self.is_cut = kept, False
+        self.kept, self.is_cut, self.torch_attends = kept, False, torch_attends
 
     def __call__(self, sublayers: Sequence[Sublayer], call: BlockCall, branches: Sequence[Branch] = ()) -> Tensor:
         stream = query = mlp_input = _flow(call.hidden)
@@ -190,15 +200,14 @@ class BlockRun:
         adapted: Adaptation[Value] | None = None
         if updates:
             bands: list[Band] = []
-            strength, masks, width = bindings[0].strength(True in modes), [], 0
+            strength, noise, width = bindings[0].strength(True in modes), [], 0
             for weight, (matrix, _) in zip(weights, dense, strict=True):
                 own = [] if weight.binding is None else weight.binding.bands(matrix.shape[0], width)
                 if own and strength.dropout:
-                    mask = draw_mask(updates[0], own, torch.Size(x.lead).numel(), strength.dropout)
-                    masks.append(self._cut(mask.view(*x.lead, mask.shape[1])).flatten(0, -2))
+                    draw = noise_for(updates[0], own, math.prod(x.lead))
+                    noise.append(self._cut(draw.view(*x.lead, draw.shape[1])).flatten(0, -2) if self.is_cut else draw)
                 bands, width = bands + own, width + matrix.shape[0]
-            keep = None if not masks else masks[0] if len(masks) == 1 else torch.cat(masks, 1)
-            adapted = adaptation(updates[0], bands, strength, keep)
+            adapted = adaptation(updates[0], bands, strength, noise)
         joins = _fits_epilogue(after)
         scaling, dtype = self._scaling(after if joins else (), (*x.lead, dense[0][0].shape[0]))
         joined = residual if joins else None
@@ -251,8 +260,15 @@ class BlockRun:
             sources = [_flow(t.flatten(-2)) for t in (*normed, v)]
 
         heads, scale, rate, mask, causal, explicit = attending
-        # The device decides, and not the back end, so that a checkpointed block saves the same on any of them.
-        if (self.device.type != "cpu" and not explicit) or rate == 1:
+        values, head_width = tuple([source.value for source in sources]), mixer.width // heads
+        if scale is None:
+            scale = head_width**-0.5
+        # Flash attention aligns a causal mask to the last key, so it needs as many queries as keys.
+        plain = mask is None and not rate and not (causal and (self.kept is not None or states is not None))
+        if self.torch_attends and not explicit and plain and flash.serves(self.device, sources[0].dtype, head_width):
+            self.is_cut = self.kept is not None
+            return Flow(self.program.add(FlashCall(values, heads, scale, causal, self.kept)), sources[0].dtype, x.lead)
+        if (self.torch_attends and not explicit) or rate == 1:
             tensors = [self._tensor(source) for source in sources]
             q, k, v = tensors if len(tensors) == 3 else tensors[0].chunk(3, -1)
             mixed = attend(q, k, v, heads=heads, dropout=rate, scale=scale, mask=mask, causal=causal)
@@ -264,9 +280,6 @@ class BlockRun:
             keep = _dropout_mask(shape, rate, self.device, self.dtype)[:, :, : self.kept]
         if mask is not None and self.kept is not None:
             mask = mask[..., : self.kept, :]
-        if scale is None:
-            scale = (mixer.width // heads) ** -0.5
-        values = tuple([source.value for source in sources])
         self.is_cut = self.kept is not None
         mixed_slot = self.program.add(
             AttentionCall(values, heads, scale, mask, causal, keep, 1 / (1 - rate), self.kept)

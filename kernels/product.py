@@ -1,0 +1,137 @@
+"""A linear's product in either direction, as the kernels take it.
+
+Going forward the inner side is x and the outer side is y. Going back they are dy and dx.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..numerics import ceil_div
+
+UNADAPTED = -1
+
+
+class Span(NamedTuple):
+    """A run of a side's columns that lies in one array, and in one band or in none."""
+
+    source: int
+    offset: int  # its first column in that array
+    start: int
+    width: int
+    first_block: int  # negative outside the bands
+
+
+class Side(NamedTuple):
+    """A wide array's columns, and the factor that links each block of them to `rank` columns of a narrow array."""
+
+    spans: tuple[Span, ...]
+    width: int
+    block: int
+    rank: int
+    blocks: int
+    factor_stride: int  # 0 if all blocks share one factor
+
+    @staticmethod
+    def of(widths: Sequence[int], bands: Sequence[tuple[int, int]], factor: Tensor | None) -> "Side":
+        """Of arrays that lie side by side. Where two meet inside a band, a block must end."""
+        sources, (block, rank) = edges(widths), (1, 0) if factor is None else factor.shape[-2:]
+        cuts = sorted({*sources, *(edge for start, width in bands for edge in (start, start + width))})
+        spans, blocks = [], 0
+        for start, end in itertools.pairwise(cuts):
+            source = sum(edge <= start for edge in sources) - 1
+            adapted = any(first <= start < first + width for first, width in bands)
+            spans.append(Span(source, start - sources[source], start, end - start, blocks if adapted else UNADAPTED))
+            blocks += ceil_div(end - start, block) * adapted
+        shared = factor is None or factor.dim() == 2
+        return Side(tuple(spans), sources[-1], block, rank, blocks, 0 if shared else block * rank)
+
+
+def edges(sizes: Sequence[int]) -> tuple[int, ...]:
+    return 0, *itertools.accumulate(sizes)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    stats: Tensor  # each row's mean and reciprocal deviation
+    eps: float
+
+
+class Scaling(NamedTuple):
+    factor: float
+    gain: Tensor | None
+    keep: Tensor | None
+    sample_gain: Tensor | None
+
+
+class Wide(NamedTuple):
+    """z = scaling * prologue(the sources side by side). Each is a contiguous [rows, width] array."""
+
+    sources: tuple[Tensor, ...]
+    norm: Norm | None = None
+    scaling: Scaling | None = None
+
+
+class Narrow(NamedTuple):
+    """first = z inner_factor and second = first core: t and h going forward, g and dt going back.
+
+    Without cores the two are one array. h and g are scaled and dropped. `keep` is written if there is noise.
+    """
+
+    inner_factor: Tensor
+    cores: tuple[Tensor, ...]
+    outer_factor: Tensor
+    first: Tensor
+    second: Tensor
+    keep: Tensor | None
+    noise: tuple[Tensor, ...]
+    dropout: float
+    scale: float
+
+
+class Frozen(NamedTuple):
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor | None, ...]
+
+
+class Layout(NamedTuple):
+    """All that is compiled into a kernel, but for its tiles."""
+
+    inner: Side
+    outer: Side
+    backward: bool
+    activation: str
+    gated: bool
+    source_strides: tuple[int, ...]
+    weight_edges: tuple[int, ...]
+    weight_strides: tuple[tuple[int, ...], ...]
+    core_edges: tuple[int, ...]  # in elements, as if the cores were one array
+    noise_edges: tuple[int, ...]
+    precision: str
+
+
+class Product(NamedTuple):
+    wide: Wide
+    narrow: Narrow | None
+    frozen: Frozen
+    layout: Layout
+    dtype: torch.dtype
+    tokens: int = 1  # rows of one sample
+
+    @property
+    def rows(self) -> int:
+        return self.wide.sources[0].shape[0]
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether z is its only source as it lies."""
+        (x, *others), norm, scaling = self.wide
+        plain = not others and norm is None and scaling is None and self.layout.activation == "none"
+        return plain and x.dtype == self.dtype
+
+    def new(self, *shape: int) -> Tensor:
+        return self.wide.sources[0].new_empty(shape, dtype=self.dtype)

@@ -1,0 +1,167 @@
+"""Records the torch ops and launches of one run, and repeats them as straight-line code.
+
+Working out layouts, strategies and views takes the host longer than a GPU takes for the arithmetic. None of it depends
+on a tensor's values, so it is done once for each set of shapes. A recording holds no tensor.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...kernels.launch import Launch, route
+from ..calls import Work
+
+KEPT = 512  # recordings
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class _Base(NamedTuple):
+    """An argument or an op's result. Every other tensor is a view of one, which is made only if it is used."""
+
+    name: str
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _Line(NamedTuple):
+    code: str
+    reads: set[str]
+    allocates: str | None  # such a line is dropped if nobody uses its array
+    writes: list[str]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, arguments: Sequence[Tensor | None]) -> None:
+        super().__init__()
+        self.bases, self.lines = WeakIdKeyDictionary(), list[_Line]()
+        self.constants: dict[str, object] = {}
+        self.reads: set[str] = set()
+        self.count = 0
+        self.arguments = [self._define(tensor) for tensor in arguments]
+
+    def _define(self, value: object) -> str:
+        self.count += 1
+        if isinstance(value, Tensor):
+            self.bases[value] = _Base(f"t{self.count}", value.shape, value.stride(), int(value.storage_offset()))
+        return f"t{self.count}"
+
+    def _constant(self, value: object) -> str:
+        self.constants[name := f"c{len(self.constants)}"] = value
+        return name
+
+    def _tensor(self, tensor: Tensor, as_pointer: bool) -> str:
+        name, shape, stride, offset = self.bases[tensor]
+        self.reads.add(name)
+        shift = tensor.storage_offset() - offset
+        if not shift and (as_pointer or (tensor.shape == shape and tensor.stride() == stride)):
+            return name
+        start = f", {name}.storage_offset() + {shift}" if shift else ""
+        return f"{name}.as_strided({tuple(tensor.shape)}, {tensor.stride()}{start})"
+
+    def _code(self, value: object, as_pointer: bool = False) -> str:
+        if isinstance(value, Tensor):
+            return self._tensor(value, as_pointer)
+        if not (isinstance(value, tuple | list) and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))):
+            return self._constant(value)
+        entries = "".join(f"{self._code(entry, as_pointer)}, " for entry in value)
+        if hasattr(value, "_fields"):
+            return f"{self._constant(tuple.__new__)}({self._constant(type(value))}, ({entries}))"
+        return f"[{entries}]" if isinstance(value, list) else f"({entries})"
+
+    def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object], as_pointer: bool) -> str:
+        given = [self._code(arg, as_pointer) for arg in args] + [f"{k}={self._code(v)}" for k, v in kwargs.items()]
+        return f"{self._constant(function)}({', '.join(given)})"
+
+    def _add(self, code: str, writes: Sequence[str] = (), allocates: str | None = None) -> None:
+        self.lines.append(_Line(code, self.reads, allocates, list(writes)))
+        self.reads = set()
+
+    def launch(self, launch: Launch) -> None:
+        bound = functools.partial(launch.kernel[(launch.programs,)], **launch.constants)
+        self._add(self._call(bound, launch.arguments, {}, as_pointer=True))
+        with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
+            launch.run()
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if op.has_kernel_for_dispatch_key(_COMPOSITE):  # whether it copies is decided now, once
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        result = op(*args, **kwargs)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if op.is_view or op.overloadpacket.__name__ == "_unsafe_view":
+            self.bases.update({view: self.bases[args[0]] for view in results})
+        elif op.overloadpacket.__name__ in _ALLOCATIONS:
+            name, options = self._define(result), {"dtype": result.dtype, "device": result.device}
+            code = self._call(torch.empty_strided, (tuple(result.shape), result.stride()), options, False)
+            self._add(f"{name} = {code}", [name], allocates=name)
+        elif op._schema.is_mutable:
+            self._add(self._call(op._op, args, kwargs, False))
+        else:
+            code, names = self._call(op._op, args, kwargs, False), [self._define(each) for each in results]
+            self._add(f"{', '.join(names)}{',' * isinstance(result, tuple | list)} = {code}", names)
+        return result
+
+    def finish(self, results: Sequence[Tensor]) -> Work:
+        """Each array is freed after its last use, as it was in the run."""
+        body = [f"return {self._code(list(results))}"]
+        needed = self.reads
+        for line in reversed(self.lines):
+            if line.allocates is None or line.allocates in needed:
+                done = sorted((line.reads | set(line.writes)) - needed - set(self.arguments))
+                body += [f"del {', '.join(done)}", line.code] if done else [line.code]
+                needed |= line.reads
+        source = "\n ".join(["def replay(arguments):", f"{', '.join(self.arguments)}, = arguments", *reversed(body)])
+        exec(source, self.constants)  # only names and whole numbers are written into it
+        return self.constants.pop("replay")  # type: ignore[return-value]
+
+
+def _record(work: Work, arguments: Sequence[Tensor | None]) -> tuple[list[Tensor], Work]:
+    recorder = _Recorder(arguments)
+    route.send = recorder.launch
+    try:
+        with recorder:
+            results = work(arguments)
+    finally:
+        route.send = Launch.run
+    return results, recorder.finish(results)
+
+
+class _Entry:
+    def __init__(self) -> None:
+        self.settings: object = None
+        self.replay: Work | None = None
+
+
+@functools.lru_cache(KEPT)
+def _entry(key: Hashable) -> _Entry:
+    return _Entry()
+
+
+def replayed(key: Hashable, settings: object, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+    """work(arguments), which depends only on its key, the settings, and the arguments' shapes, strides and dtypes.
+
+    It is recorded when it comes a second time, so a shape that never returns costs nothing more.
+    """
+    entry = _entry((key, *[None if t is None else (t.shape, t.stride(), t.dtype) for t in arguments]))
+    if entry.settings != settings:
+        entry.replay, entry.settings = None, settings
+        return work(arguments)
+    if entry.replay is not None:
+        return entry.replay(arguments)
+    tensors = [id(tensor) for tensor in arguments if tensor is not None]
+    if len(set(tensors)) < len(tensors):  # a recording could not tell them apart
+        return work(arguments)
+    results, entry.replay = _record(work, arguments)
+    return results
