@@ -35,7 +35,7 @@ def epilogue_kernel(
     store_tile(out_ptr, tile, rows, cols, ok, WIDTH)
 
 
-def epilogue(out: Tensor, product: Tensor, scaling: Scaling | None, addend: Tensor | None, tokens: int) -> Tensor:
+def epilogue(out: Tensor, product: Tensor, scaling: Scaling, addend: Tensor | None, tokens: int) -> Tensor:
     """out = scaling * product + addend"""
     (rows, width), tiles = product.shape, row_tiles(product.shape[1])
     programs = ceil_div(rows, tiles.m) * ceil_div(width, tiles.k)

@@ -72,14 +72,14 @@ def few_rows_kernel(
     rows, cols = tl.arange(0, TILES.m), tl.program_id(0) * TILES.n + tl.arange(0, TILES.n)
     row_ok, col_ok = rows < M, cols < LAYOUT.outer.width
     mean, rstd = 0.0, 1.0
-    if wide.norm is not None:
+    if wide.norm.weight is not None:
         mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm.eps, INNER.width, TILES.k)
 
-    update = tl.zeros((TILES.m, TILES.n), tl.float32)
+    update = tl.full((TILES.m, TILES.n), 0.0, tl.float32)
     for block in range(INNER.blocks):
         for r0 in range(0, INNER.rank, 16):
             ranks = r0 + tl.arange(0, 16)
-            t = tl.zeros((TILES.m, 16), tl.float32)
+            t = tl.full((TILES.m, 16), 0.0, tl.float32)
             for k0 in range(0, INNER.block, TILES.k):
                 in_block = k0 + tl.arange(0, TILES.k)
                 inner = block * INNER.block + in_block
@@ -104,7 +104,7 @@ def few_rows_kernel(
     store_tile(out_ptr, acc, rows, cols, row_ok[:, None] & col_ok[None, :], LAYOUT.outer.width)
 
 
-def few_rows(out: Tensor, product: Product, scaling: Scaling | None, addend: Tensor | None) -> None:
+def few_rows(out: Tensor, product: Product, scaling: Scaling, addend: Tensor | None) -> None:
     """out = scaling * product + addend, for a forward product with an update and no dropout."""
     tiles = few_rows_tiles(product)
     launch(

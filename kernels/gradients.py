@@ -87,14 +87,14 @@ def _outer_sum(
     count = tl.minimum(M - split * rows_per_split, rows_per_split).to(tl.int32)
 
     # z is the right operand. On the left, a pipelined wgmma would read it from registers that the next step overwrites.
-    acc = tl.zeros((TILES.n, TILES.k), tl.float32)
+    acc = tl.full((TILES.n, TILES.k), 0.0, tl.float32)
     for m0 in range(0, count, TILES.m):
         rows = split * rows_per_split + m0 + tl.arange(0, TILES.m)
         row_ok = m0 + tl.arange(0, TILES.m) < count
         ok = row_ok[:, None] & col_ok[None, :]
         if operands.wide is not None:
             z = load_tile(operands.wide, rows, cols, ok, SUM.stride)
-        elif through.norm is None:
+        elif through.norm.weight is None:
             z = through_activation(through, rows, cols, ok, ok & (rank_tile == 0), SIDE.width, ACTIVATION, LAYOUT.gated)
         else:
             mean = tl.load(through.norm.stats + 2 * rows, row_ok, 0.0)
@@ -114,7 +114,7 @@ def _input_gradient(program: tl.tensor, through: tl.tuple, M: tl.tensor, LAYOUT:
     TILES: tl.constexpr = LAYOUT.row_tiles
     ACTIVATION: tl.constexpr = LAYOUT.activation
     rows = program.to(tl.int64) * TILES.m + tl.arange(0, TILES.m)
-    if through.norm is not None:
+    if through.norm.weight is not None:
         through_norm(through, rows, rows < M, LAYOUT.width, TILES.k)
     else:
         for k0 in range(0, LAYOUT.width, TILES.k):
@@ -138,15 +138,15 @@ def gradients_kernel(
     CORE: tl.constexpr = LAYOUT.core
     # Each job takes the next run of programs.
     program, splits = tl.program_id(0), tl.cdiv(M, rows_per_split)
-    if down is not None:
+    if DOWN is not None:
         if program < splits * DOWN.programs:
             _outer_sum(program, down, through, M, rows_per_split, DOWN, LAYOUT)
         program -= splits * DOWN.programs
-    if up is not None:
+    if UP is not None:
         if (program >= 0) & (program < splits * UP.programs):
             _outer_sum(program, up, through, M, rows_per_split, UP, LAYOUT)
         program -= splits * UP.programs
-    if core is not None:
+    if CORE is not None:
         if (program >= 0) & (program < splits * CORE.programs):
             _outer_sum(program, core, through, M, rows_per_split, CORE, LAYOUT)
         program -= splits * CORE.programs
@@ -190,7 +190,7 @@ def gradients(
         operands.append(OuterSum(wanted.wide, wanted.narrow, through.x.new_empty(shape, dtype=torch.float32)))
         programs += splits * layout.programs
     # An activation's slope is applied while down's gradient has x at hand. A norm needs whole rows.
-    by_rows = row_tiles(width) if through.dx is not None and (through.norm is not None or down is None) else None
+    by_rows = row_tiles(width) if through.dx is not None and (through.norm.weight is not None or down is None) else None
     precision = dot_precision(next((wanted.narrow.dtype for wanted in sums if wanted), torch.bfloat16))
     launch(
         gradients_kernel,

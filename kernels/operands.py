@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .primitives import activate
+from .primitives import activate, computed_once
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def scaled(
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    if scaling is not None:
+    if scaling.factor is not None:
         tile *= scaling.factor
         if scaling.gain is not None:
             tile *= tl.load(scaling.gain + cols, col_ok, 0.0).to(tl.float32)[None, :]
@@ -79,11 +79,13 @@ def input_tile(
     ACTIVATION: tl.constexpr = LAYOUT.activation
     x_ptr, ok = wide.sources[SPAN.source] + SPAN.offset, row_ok[:, None] & col_ok[None, :]
     z = load_tile(x_ptr, rows, within, ok, LAYOUT.source_strides[SPAN.source])
-    if wide.norm is not None:
+    if wide.norm.weight is not None:
         z = normalized(z, wide.norm, mean, rstd, SPAN.start + within, col_ok)
     z = activate(z, ACTIVATION)
     if LAYOUT.gated:
         z *= load_tile(x_ptr + LAYOUT.inner.width, rows, within, ok, LAYOUT.source_strides[SPAN.source])
+    if ACTIVATION != "none":
+        z = computed_once(z)
     return scaled(z, wide.scaling, rows, row_ok, SPAN.start + within, col_ok, tokens, LAYOUT.inner.width)
 
 
@@ -103,7 +105,7 @@ def weight_tile(
 @triton.jit
 def bias_row(biases: tl.tuple, cols: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     row = tl.zeros(cols.shape, tl.float32)
-    for i in tl.static_range(len(biases)):
+    for i in tl.static_range(tl.constexpr(len(LAYOUT.weight_edges) - 1)):
         if biases[i] is not None:
             own = (cols >= LAYOUT.weight_edges[i]) & (cols < LAYOUT.weight_edges[i + 1])
             row += tl.load(biases[i] + (cols - LAYOUT.weight_edges[i]), own, 0.0).to(tl.float32)

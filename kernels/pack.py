@@ -15,8 +15,8 @@ ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)
 
 
 class Packed(NamedTuple):
-    matrix: Tensor
-    bias: Tensor | None
+    matrix: Tensor | None = None
+    bias: Tensor | None = None
 
 
 def pack_programs(layout: Layout) -> int:
@@ -53,7 +53,7 @@ def pack(
         if packed.bias is not None:
             bias = cast(bias_row(frozen.biases, outer, LAYOUT), packed.bias.dtype.element_ty)
             tl.store(packed.bias + outer, bias, outer < OUTER.width)
-        if narrow is not None:
+        if OUTER.rank > 0:
             block, within = locate(outer, OUTER)
             for n0 in range(0, DEPTH - LAYOUT.inner.width, 32):
                 slots = n0 + tl.arange(0, 32)

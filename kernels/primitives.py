@@ -36,6 +36,14 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def computed_once(x: tl.tensor) -> tl.tensor:
+    """The same fp32 tile. Triton would compute one that is both stored and multiplied again, in the dot's layout."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, is_pure=False, pack=1)
+    return x
+
+
+@triton.jit
 def store_tile(
     ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, ok: tl.tensor, STRIDE: tl.constexpr
 ) -> None:

@@ -1,6 +1,7 @@
 """A linear's product in either direction, as the kernels take it.
 
 Going forward the inner side is x and the outer side is y. Going back they are dy and dx.
+A kernel tests a record's fields and never the record: Triton 3.6 fails on `is` or `len` of a tuple that holds a None.
 """
 
 import itertools
@@ -55,25 +56,25 @@ def edges(sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    stats: Tensor  # each row's mean and reciprocal deviation
-    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    stats: Tensor | None = None  # each row's mean and reciprocal deviation
+    eps: float = 0.0
 
 
 class Scaling(NamedTuple):
-    factor: float
-    gain: Tensor | None
-    keep: Tensor | None
-    sample_gain: Tensor | None
+    factor: float | None = None  # None if nothing scales
+    gain: Tensor | None = None
+    keep: Tensor | None = None
+    sample_gain: Tensor | None = None
 
 
 class Wide(NamedTuple):
     """z = scaling * prologue(the sources side by side). Each is a contiguous [rows, width] array."""
 
     sources: tuple[Tensor, ...]
-    norm: Norm | None = None
-    scaling: Scaling | None = None
+    norm: Norm = Norm()
+    scaling: Scaling = Scaling()
 
 
 class Narrow(NamedTuple):
@@ -130,7 +131,7 @@ class Product(NamedTuple):
     def reads_source(self) -> bool:
         """Whether z is its only source as it lies."""
         (x, *others), norm, scaling = self.wide
-        plain = not others and norm is None and scaling is None and self.layout.activation == "none"
+        plain = not others and norm.weight is None and scaling.factor is None and self.layout.activation == "none"
         return plain and x.dtype == self.dtype
 
     def new(self, *shape: int) -> Tensor:

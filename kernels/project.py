@@ -33,7 +33,7 @@ def project_kernel(
         rows = program.to(tl.int64) * TILES.m + tl.arange(0, TILES.m)
         row_ok = rows < M
         mean, rstd = 0.0, 1.0
-        if wide.norm is not None:
+        if wide.norm.weight is not None:
             mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm.eps, LAYOUT.inner.width, TILES.k)
             tl.store(wide.norm.stats + 2 * rows, mean, row_ok)
             tl.store(wide.norm.stats + 2 * rows + 1, rstd, row_ok)
@@ -46,12 +46,12 @@ def project_kernel(
             tl.debug_barrier()
             mix(narrow, rows, row_ok, LAYOUT, TILES)
         tl.debug_barrier()
-        if LAYOUT.inner.width < Z_STRIDE:
+        if Z_STRIDE != LAYOUT.inner.width:
             append(narrow, z_ptr, rows, row_ok, LAYOUT, Z_STRIDE)
         if seed_ptr is not None:
             for index in tl.static_range(len(LAYOUT.outer.spans)):
                 seed_span(narrow, frozen.biases, addend_ptr, seed_ptr, rows, row_ok, LAYOUT, index, TILES)
-    elif packed is not None:
+    elif packed.matrix is not None:
         pack(program - row_tiles, frozen, narrow, packed, LAYOUT, Z_STRIDE)
 
 
@@ -63,14 +63,15 @@ def project(
     With `packed`, which it fills, z has the second narrow array appended. `seed` gets all but the frozen product.
     """
     wide, narrow, (weights, biases), layout = product[:4]
-    depth = layout.inner.width if packed is None else packed.matrix.shape[0 if layout.backward else 1]
+    matrix = packed and packed.matrix
+    depth = layout.inner.width if matrix is None else matrix.shape[0 if layout.backward else 1]
     z = None if product.reads_source and depth == layout.inner.width else product.new(product.rows, depth)
     if z is not None or narrow is not None or packed is not None or seed is not None:
         tiles = project_tiles(product)
         launch(
             project_kernel,
             ceil_div(product.rows, tiles.m) + (0 if packed is None else pack_programs(layout)),
-            *(wide, narrow, Frozen(() if packed is None else weights, biases), z, packed, addend, seed),
+            *(wide, narrow, Frozen(weights if packed else (), biases), z, packed or Packed(), addend, seed),
             *(product.rows, product.tokens),
             LAYOUT=layout,
             Z_STRIDE=depth,

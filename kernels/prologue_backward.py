@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .operands import load_tile
-from .primitives import activate, activate_backward, store_tile
+from .primitives import activate, activate_backward, computed_once, store_tile
 from .product import Norm
 
 
@@ -15,7 +15,7 @@ class Through(NamedTuple):
     """dx = prologue'(x) dz + addend. dx may be dz, and is None if only z is wanted."""
 
     x: Tensor
-    norm: Norm | None
+    norm: Norm
     dz: Tensor | None
     addend: Tensor | None
     dx: Tensor | None
@@ -52,7 +52,9 @@ def through_activation(
         _finish(through, activate_backward(dz * other, x, ACTIVATION), rows, cols, mine, STRIDE)
         if GATED:
             _finish(through, dz * z, rows, WIDTH + cols, mine, STRIDE)
-    return z * other
+    if ACTIVATION != "none":
+        z = computed_once(z * other)
+    return z
 
 
 @triton.jit

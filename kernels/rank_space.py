@@ -57,7 +57,7 @@ def read_span(
             factor_ptr = narrow.inner_factor + (SPAN.first_block + block) * SIDE.factor_stride
             for r0 in range(0, SIDE.rank, TILES.n):
                 ranks = r0 + tl.arange(0, TILES.n)
-                acc = tl.zeros((TILES.m, TILES.n), tl.float32)
+                acc = tl.full((TILES.m, TILES.n), 0.0, tl.float32)
                 for k0 in range(0, SIDE.block, TILES.k):
                     in_block = k0 + tl.arange(0, TILES.k)
                     cols = block * SIDE.block + in_block
@@ -90,7 +90,7 @@ def mix(narrow: tl.tuple, rows: tl.tensor, row_ok: tl.tensor, LAYOUT: tl.constex
     PRECISION: tl.constexpr = LAYOUT.precision
     for q0 in range(0, SECOND, TILES.n):
         q = q0 + tl.arange(0, TILES.n)
-        acc = tl.zeros((TILES.m, TILES.n), tl.float32)
+        acc = tl.full((TILES.m, TILES.n), 0.0, tl.float32)
         for p0 in tl.range(0, FIRST, TILES.n, num_stages=1):
             p = p0 + tl.arange(0, TILES.n)
             first = load_tile(narrow.first, rows, p, row_ok[:, None] & (p < FIRST)[None, :], FIRST)
@@ -142,7 +142,7 @@ def seed_span(
             in_block = k0 + tl.arange(0, TILES.k)
             cols = SPAN.start + block * STEP + in_block
             col_ok = (in_block < STEP) & (cols < SPAN.start + SPAN.width)
-            acc = tl.zeros((TILES.m, TILES.k), tl.float32)
+            acc = tl.full((TILES.m, TILES.k), 0.0, tl.float32)
             if SPAN.first_block >= 0:
                 second_ptr = narrow.second + (SPAN.first_block + block) * SIDE.rank
                 factor_ptr = narrow.outer_factor + (SPAN.first_block + block) * SIDE.factor_stride

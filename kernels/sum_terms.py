@@ -32,7 +32,7 @@ def sum_terms_kernel(stacks: tl.tuple, odd_counts: tl.tuple, totals: tl.tuple, S
         if (program >= SUMS.program_edges[i]) & (program < SUMS.program_edges[i + 1]):
             cols = (program - SUMS.program_edges[i]) * COLUMNS + tl.arange(0, COLUMNS)
             total = tl.zeros((TERMS, COLUMNS), tl.float32)
-            for j in tl.static_range(SUMS.stack_edges[i], SUMS.stack_edges[i + 1]):
+            for j in tl.static_range(tl.constexpr(SUMS.stack_edges[i]), tl.constexpr(SUMS.stack_edges[i + 1])):
                 for n0 in range(0, odd_counts[j] // 2, TERMS):
                     terms = n0 + tl.arange(0, TERMS).to(tl.int64)
                     ok = (terms < odd_counts[j] // 2)[:, None] & (cols < SUMS.sizes[i])[None, :]

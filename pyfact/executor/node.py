@@ -33,8 +33,9 @@ def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor | None]) -> 
     """An op may return no view, no argument and no tensor twice."""
     seen, own = set(map(id, arguments)), []
     for result in results:
-        own.append(result.clone() if id(result) in seen else result.detach() if result._is_view() else result)
-        seen.add(id(result))
+        identity = id(result)
+        own.append(result.clone() if identity in seen else result.detach() if result._is_view() else result)
+        seen.add(identity)
     return own
 
 

@@ -41,20 +41,38 @@ class Plan(NamedTuple):
     backend: str
 
 
-def _replaced(field: object, replace: Callable[..., object]) -> object:
+_OPERANDS = Tensor, Slot
+_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, calls.Band})
+
+
+def _replaced(record: tuple[object, ...], replace: Callable[..., object]) -> object:
+    """This runs for each call of each step, so it looks at no more than each field's type."""
+    fields = []
+    for field in record:
+        if type(field) not in _CONSTANTS:
+            if isinstance(field, _OPERANDS):
+                field = replace(field)
+            elif isinstance(field, tuple):
+                field = _replaced(field, replace)
+        fields.append(field)
+    return tuple.__new__(type(record), fields)
+
+
+def _replaced_while_compiling(field: object, replace: Callable[..., object]) -> object:
     if isinstance(field, Slot | Tensor):
         return replace(field)
     if not isinstance(field, tuple):
         # The compiler may have made a size or a number symbolic, and a plan holds only constants.
-        return guard_scalar(field) if isinstance(field, int | float) and torch.compiler.is_compiling() else field
-    entries = [entry if entry is None else _replaced(entry, replace) for entry in field]
+        return guard_scalar(field) if isinstance(field, int | float) else field
+    entries = [_replaced_while_compiling(entry, replace) for entry in field]
     record: Callable[..., object] = type(field)
     return tuple(entries) if record is tuple else record(*entries)
 
 
 def with_operands(call: Call[Value] | Call[Slot], replace: Callable[..., T]) -> Call[T]:
     """The same call on other operands."""
-    return cast(Call[T], _replaced(call, replace))
+    walk = _replaced_while_compiling if torch.compiler.is_compiling() else _replaced
+    return cast("Call[T]", walk(call, replace))
 
 
 def operands(call: Call[Slot]) -> list[Slot]:

@@ -14,6 +14,8 @@ class Program:
         self.backend = backend
         self.steps: list[Call[Slot]] = []
         self.inputs: list[Tensor] = []
+        self.positions: dict[int, int] = {}  # by id, which the compiler's tensors lack
+        self.is_compiling = torch.compiler.is_compiling()
         self.finished: list[Tensor] = []  # the output of each call that has run
 
     def _slot(self, value: Value) -> Slot:
@@ -21,22 +23,27 @@ class Program:
             if value.step >= len(self.finished):
                 return Slot(value.step - len(self.finished), value.position)
             value = self.finished[value.step]
-        for position, known in enumerate(self.inputs):
-            if known is value:
-                return Slot(INPUT, position)
-        if self.inputs and value.device != self.inputs[0].device:
-            raise ValueError(f"one tensor is on device {value.device}, but the input is on {self.inputs[0].device}")
-        self.inputs.append(value)
-        return Slot(INPUT, len(self.inputs) - 1)
+        if self.is_compiling:
+            position = ([known is value for known in self.inputs] + [True]).index(True)
+        else:
+            position = self.positions.setdefault(id(value), len(self.inputs))
+        if position == len(self.inputs):
+            if not self.inputs:
+                self.device = value.device
+            if value.device != self.device:
+                raise ValueError(f"one tensor is on device {value.device}, but the input is on {self.device}")
+            self.inputs.append(value)
+        return Slot(INPUT, position)
 
     def add(self, call: Call[Value]) -> Slot:
         self.steps.append(with_operands(call, self._slot))
         return Slot(len(self.finished) + len(self.steps) - 1, 0)
 
     def _run(self, outputs: list[Slot]) -> list[Tensor]:
-        trained = [torch.is_grad_enabled() and tensor.requires_grad for tensor in self.inputs]
+        records = torch.is_grad_enabled()
+        trained = [records and tensor.requires_grad for tensor in self.inputs]
         results = run_plan(Plan(tuple(self.steps), tuple(outputs), tuple(trained), self.backend), self.inputs)
-        self.steps, self.inputs = [], []
+        self.steps, self.inputs, self.positions = [], [], {}
         return list(results)
 
     def tensor(self, value: Value) -> Tensor:

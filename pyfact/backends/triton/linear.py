@@ -21,12 +21,12 @@ from .multiply import multiply
 Strategy = Callable[[Product], Tiles | None]
 
 
-def _norm(norm: calls.Norm[Tensor] | None, stats: Tensor) -> Norm | None:
-    return None if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps))
+def _norm(norm: calls.Norm[Tensor] | None, stats: Tensor) -> Norm:
+    return Norm() if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps))
 
 
-def _scaling(scaling: calls.Scaling[Tensor] | None) -> Scaling | None:
-    return None if scaling is None else Scaling(float(scaling.factor), *scaling[1:])
+def _scaling(scaling: calls.Scaling[Tensor] | None) -> Scaling:
+    return Scaling() if scaling is None else Scaling(float(scaling.factor), *scaling[1:])
 
 
 def _tokens(activations: Tensor) -> int:
@@ -34,9 +34,9 @@ def _tokens(activations: Tensor) -> int:
 
 
 def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool) -> Layout:
-    (down, cores, up), bands, noise = (None, (), None), (), ()
-    if call.adaptation is not None:
-        (down, cores, up), bands, noise = call.adaptation.update, call.adaptation.bands, call.adaptation.noise
+    adapted = call.adaptation
+    down, cores, up = adapted.update if adapted else (None, (), None)
+    bands, noise = adapted.bands if adapted else (), adapted.noise if adapted else ()
     heights, width = [len(weight) for weight in call.weights], call.weights[0].shape[1]
     widths = [source.shape[1] for source in sources]
     x_side = Side.of([width], [(0, width)] if bands else [], down)
@@ -82,16 +82,16 @@ def _backward_product(call: LinearCall[Tensor], state: LinearState, dy: Sequence
         g = torch.empty_like(state.h)
         dt = torch.empty_like(state.t) if cores else g
         narrow = Narrow(up, cores, down, g, dt, state.keep if noise else None, (), 0.0, float(scale))
-    wide, layout = Wide(sources, None, _scaling(call.scaling)), _layout(call, sources, True)
-    return Product(wide, narrow, Frozen(call.weights, ()), layout, call.dtype, _tokens(dy[0]))
+    wide, layout = Wide(sources, Norm(), _scaling(call.scaling)), _layout(call, sources, True)
+    return Product(wide, narrow, Frozen(call.weights, (None,) * len(call.weights)), layout, call.dtype, _tokens(dy[0]))
 
 
 def _multiplied(
-    product: Product, strategy: Strategy, scaling: Scaling | None, addend: Tensor | None, dtype: torch.dtype
+    product: Product, strategy: Strategy, scaling: Scaling, addend: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """z, and scaling * product + addend in `dtype`."""
     addend, tiles = None if addend is None else as_rows(addend), None if product.narrow is None else strategy(product)
-    if scaling is None and dtype == product.dtype:
+    if scaling.factor is None and dtype == product.dtype:
         return multiply(product, addend, tiles)
     z, out = multiply(product, None, tiles)
     return z, epilogue(out.new_empty(out.shape, dtype=dtype), out, scaling, addend, product.tokens)
@@ -120,7 +120,7 @@ def backward(
     if wanted.x:
         direct = addend if prologue.is_identity else None
         dtype = call.dtype if direct is None else torch.promote_types(direct.dtype, call.dtype)
-        scaled_dy, dz = _multiplied(product, strategy, None, direct, dtype)
+        scaled_dy, dz = _multiplied(product, strategy, Scaling(), direct, dtype)
     else:
         scaled_dy = project(product)
     dx, terms = dz, LinearGrads[Tensor | None](None, None, None, None)

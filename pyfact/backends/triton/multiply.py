@@ -41,9 +41,9 @@ def _packed(product: Product) -> tuple[Tensor, Tensor]:
     """[z | h] [W | V]^T in one call of cuBLAS."""
     depth, outer, backward = _depth(product), product.layout.outer.width, product.layout.backward
     bias = product.new(outer) if any(bias is not None for bias in product.frozen.biases) else None
-    packed = Packed(product.new(depth, outer) if backward else product.new(outer, depth), bias)
-    z = project(product, packed=packed)
-    return z, z @ packed.matrix if backward else F.linear(z, packed.matrix, bias)
+    matrix = product.new(depth, outer) if backward else product.new(outer, depth)
+    z = project(product, packed=Packed(matrix, bias))
+    return z, z @ matrix if backward else F.linear(z, matrix, bias)
 
 
 def _plain(product: Product) -> tuple[Tensor, Tensor]:

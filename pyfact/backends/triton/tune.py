@@ -1,17 +1,21 @@
-"""Times FacT's GEMM strategies and tiles, for `auto` to look up later."""
+"""Times FacT's strategies and tiles on whole linears, for `auto` to look up later."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton
-from triton.testing import do_bench
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
 
 from ...kernels import tuning
-from ...kernels.gemm import LowRank
 from ...kernels.tiles import Tiles, gemm_candidates
-from .linear import accumulate
+from .. import calls
+from ..reference import Reference
+from . import linear
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -19,31 +23,62 @@ Timer = Callable[[Callable[[], object]], float]
 MARGIN = 0.98
 
 
+class Layer(NamedTuple):
+    """In multiples of the model's width."""
+
+    ins: int
+    outs: int
+    weights: int = 1
+
+
+LAYERS = Layer(1, 3, weights=3), Layer(1, 1), Layer(1, 4), Layer(4, 1)
+
+
 def device_time(work: Callable[[], object]) -> float:
-    return do_bench(work, warmup=5, rep=20, return_mode="median")
+    """As a graph, since the host would otherwise take longer than the kernels."""
+    return do_bench_cudagraph(work, rep=10, return_mode="median")
 
 
-def _measure(
-    device: torch.device, rows: int, inner: int, columns: int, width: int, rank: int, backward: bool, timer: Timer
-) -> dict[Tiles | None, float]:
-    def random(*shape: int) -> torch.Tensor:
-        return (torch.randn(shape, device=device) / shape[-1] ** 0.5).bfloat16()
+def _call(device: torch.device, layer: Layer, width: int, rows: int, rank: int) -> calls.LinearCall[Tensor]:
+    """As in a block: one that widens follows a norm, and the others add to the residual."""
 
-    a, b = random(rows, inner), random(inner, columns) if backward else random(columns, inner).T
-    narrow, factor = random(rows, columns // width * rank), random(width, rank).float()
-    expected = a.float() @ b.float() + (narrow.float().view(rows, -1, rank) @ factor.T).flatten(1)
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 6)
+    def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return (torch.randn(shape, device=device) / shape[-1] ** 0.5).to(dtype)
+
+    weights = tuple(random(layer.outs * width // layer.weights, layer.ins * width) for _ in range(layer.weights))
+    down, up = (random(width, rank, dtype=torch.float32) * (rank / width) ** 0.25 for _ in range(2))
+    update = calls.Update(down, (random(layer.outs, layer.ins, rank, rank, dtype=torch.float32),), up)
+    norm = calls.Norm(random(width), random(width), 1e-6) if layer.outs > 1 else None
+    return calls.LinearCall(
+        random(rows, layer.ins * width),
+        weights,
+        tuple(random(len(weight)) for weight in weights),
+        torch.bfloat16,
+        torch.bfloat16,
+        calls.Adaptation(update, tuple(calls.side_by_side(weights)), 1.0),
+        calls.Prologue(norm, "gelu" if layer.ins > 1 else "none"),
+        residual=None if norm else random(rows, width),
+    )
+
+
+def _measure(call: calls.LinearCall[Tensor], backward: bool, timer: Timer) -> dict[Tiles | None, float]:
+    (y, state), wanted = Reference().linear(call, True), calls.LinearGrads(True, False, False, False)
+    dy = [piece.contiguous() for piece in y.chunk(len(call.weights), -1)]
+    expected = Reference().linear_backward(call, state, dy, None, wanted).x if backward else y
+
+    def work(tiles: Tiles | None) -> Tensor | None:
+        if backward:
+            return linear.backward(call, state, dy, None, wanted, lambda _: tiles).x
+        return linear.forward(call, True, lambda _: tiles)[0]
+
+    major, minor = torch.cuda.get_device_capability(y.device) if y.is_cuda else (8, 6)
     times: dict[Tiles | None, float] = {}
-    for tiles in (None, *gemm_candidates(a.dtype, (inner, columns, width), 10 * major + minor)):
-        out = torch.full_like(expected, torch.nan, dtype=a.dtype)
-
-        def work(out: torch.Tensor = out, tiles: Tiles | None = tiles) -> None:
-            accumulate(out, a, b, LowRank(narrow, factor), tiles)
-
-        work()
-        if not (out - expected).norm() <= 0.01 * expected.norm():
-            raise RuntimeError(f"{tiles or 'cuBLAS'} gave a wrong result at {rows} x {inner} x {columns}, rank {rank}")
-        times[tiles] = timer(work)
+    for tiles in (None, *gemm_candidates(call.dtype, call.weights[0].shape, 10 * major + minor)):
+        found = work(tiles)
+        assert found is not None and expected is not None
+        if not (found - expected).float().norm() <= 0.02 * expected.float().norm():
+            raise RuntimeError(f"{tiles or 'cuBLAS'} gave a wrong result for an input of {list(call.x.shape)}")
+        times[tiles] = timer(functools.partial(work, tiles))
     return times
 
 
@@ -55,12 +90,12 @@ def tune(
     ranks: Sequence[int],
     timer: Timer = device_time,
 ) -> Iterator[str]:
-    """Stores the winner for each layer shape of a transformer in bf16, and yields a line about each."""
+    """Stores the winner for each linear of a transformer in bf16, in each direction, and yields a line about each."""
     file, versions = folder / tuning.table_name(device), {"torch": torch.__version__, "triton": triton.__version__}
-    shapes = ((1, 1), (1, 3), (3, 1), (1, 4), (4, 1))
-    for width, (ins, outs), count, rank, backward in itertools.product(widths, shapes, rows, ranks, (False, True)):
-        times = _measure(device, count, ins * width, outs * width, width, rank, backward, timer)
+    for width, layer, count, rank, backward in itertools.product(widths, LAYERS, rows, ranks, (False, True)):
+        times = _measure(_call(device, layer, width, count, rank), backward, timer)
         winner = min(times, key=lambda tiles: times[tiles] * (MARGIN if tiles is None else 1))
-        key = tuning.Shape.of(torch.bfloat16, count, ins * width, outs * width, rank, backward)
+        inner, outer = (layer.outs, layer.ins) if backward else (layer.ins, layer.outs)
+        key = tuning.Shape.of(torch.bfloat16, count, inner * width, outer * width, rank, backward)
         tuning.write_table(file, {key: winner}, versions)
         yield f"{key}: {tuple(winner) if winner else 'cuBLAS'}, {times[winner] / times[None]:.2f} of cuBLAS's time"
