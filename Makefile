@@ -24,6 +24,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks --benchmark-columns=median,rounds $(ARGS)
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.report
 
 report: $(INSTALLED)

@@ -60,6 +60,9 @@ def finetune(
     preset: Annotated[str | None, Option(help="vtab: the FacT paper's settings.")] = None,
     precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU or CPU that has it.")] = "auto",
     shard: Annotated[bool, Option("--shard", help="With several processes, use FSDP2 instead of DDP.")] = False,
+    cuda_graph: Annotated[
+        bool, Option("--cuda-graph", help="Replay steps as CUDA graphs. It has not run on a GPU yet.")
+    ] = False,
     seed: int = 0,
     out: Annotated[Path, Option(help="Gets the adapter, metrics.json and curves.png.")] = Path("runs/finetune"),
     overwrite: Overwrite = False,

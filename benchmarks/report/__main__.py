@@ -1,9 +1,8 @@
 import json
 
-from .. import traffic
 from ..machine import RESULTS
-from . import accuracy, speed, targets
-from .page import fill, table
+from . import accuracy, host, speed, targets
+from .page import fill
 
 
 def main() -> None:
@@ -16,8 +15,7 @@ def main() -> None:
         fill("performance.md", name, "\n\n".join(map(speed.section, machines)))
     if gpus or cpus:
         speed.plot((gpus or cpus)[-1])
-    header = ["work", "MB per launch", "bytes / floor", "operations / floor"]
-    fill("performance.md", "counts", table(header, traffic.rows()))
+    fill("performance.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
     files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
     accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
 

@@ -15,6 +15,7 @@ from ..checkpoints.files import replacing
 from ..checkpoints.format import DESCRIPTION
 from ..models.lifecycle import apply, is_sharded
 from . import classification, language, rows
+from .graphs import check_capturable
 from .images import open_image
 from .labelled import Example, Labelled, load_labelled
 from .loop import Metrics, backend_in_use, fit, make_accelerator, precision_in_use
@@ -51,9 +52,8 @@ def plot_curves(history: Sequence[Metrics], file: Path) -> None:
 def _claim(out: Path, settings: Settings, examples: Sequence[Example | rows.Row], overwrite: bool) -> ProgressFile:
     """Refuses a folder that holds another run, before any time is spent."""
     listing = [[str(part) for part in example[:3] if isinstance(part, str | Path)] for example in examples]
-    progress = ProgressFile(
-        out / PROGRESS, hashlib.sha256(json.dumps([asdict(settings), listing]).encode()).hexdigest()
-    )
+    chosen = {name: value for name, value in asdict(settings).items() if name != "cuda_graph"}  # it changes no result
+    progress = ProgressFile(out / PROGRESS, hashlib.sha256(json.dumps([chosen, listing]).encode()).hexdigest())
     earlier = [name for name in (DESCRIPTION, METRICS, CURVES, PROGRESS) if (out / name).exists()]
     if earlier and not overwrite and not progress.resumable():
         raise FileExistsError(f"{out} holds an earlier run ({earlier[0]}); choose another --out, or pass --overwrite")
@@ -83,6 +83,8 @@ def finetune(
     settings.adapter_config()
     accelerator = make_accelerator(settings.precision)
     backend_in_use(accelerator, settings)
+    if settings.cuda_graph:
+        check_capturable(accelerator)
     task: language.LanguageTask | classification.Classification
     if is_table:
         train, test = rows.load_rows(settings.data, settings.eval_data)

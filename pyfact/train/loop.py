@@ -20,6 +20,7 @@ from ..backends import processor
 from ..models.explain import explain
 from ..models.family import find_blocks
 from ..models.lifecycle import is_sharded
+from .graphs import GraphedStep
 from .images import Preprocess
 from .progress_file import ProgressFile
 from .settings import Settings
@@ -69,6 +70,19 @@ class Runner(Generic[Example]):
 
     def __init__(self, accelerator: Accelerator, task: Task[Example], wrapped: nn.Module, batch_size: int) -> None:
         self.accelerator, self.task, self.wrapped, self.batch_size = accelerator, task, wrapped, batch_size
+        self.graphed: GraphedStep | None = None
+
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        with self.accelerator.autocast():
+            return self.wrapped("loss", batch)
+
+    def backward(self, batch: dict[str, Tensor], own: int, whole: int) -> Tensor:
+        """Finds the gradients for a batch of `whole` examples. Returns the summed loss of this process's `own`."""
+        if self.graphed is not None:
+            return self.graphed(batch) * own
+        summed = self.loss(batch) * own
+        self.accelerator.backward(summed * self.accelerator.num_processes / whole)
+        return summed.detach()
 
     def batches(self, examples: Sequence[Example], groups: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
         device = self.accelerator.device
@@ -163,12 +177,9 @@ def _train_epoch(
     for index, (group, batch) in enumerate(zip(groups, runner.batches(examples, shares), strict=True)):
         for options in optimizer.param_groups:
             options["lr"] = learning_rate(settings, epoch * len(groups) + index, settings.epochs * len(groups))
-        with accelerator.autocast():
-            summed = runner.wrapped("loss", batch) * len(group[rank::world])
-        accelerator.backward(summed * world / len(group))
+        total += runner.backward(batch, len(group[rank::world]), len(group))
         optimizer.step()
         optimizer.zero_grad()
-        total += summed.detach()
         advance(len(group))
     return accelerator.reduce(total, "sum").item() / len(examples)
 
@@ -185,6 +196,8 @@ def fit(
     """Trains, and returns each epoch's loss and metrics. With a progress file it goes on where that left off."""
     wrapped, optimizer = _prepare(accelerator, task, settings)
     runner = Runner(accelerator, task, wrapped, settings.batch_size)
+    if settings.cuda_graph:
+        runner.graphed = GraphedStep(runner.loss, optimizer.param_groups[0]["params"])
     history = progress_file.restore(task, optimizer) if progress_file else []
     if not quiet:
         accelerator.print(what_runs(runner))

@@ -51,6 +51,7 @@ class Settings:
     seed: int = 0
     precision: str = "auto"
     shard: bool = False
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         checks.check_choice("method", self.method or "tt", METHODS)
