@@ -46,7 +46,7 @@ def project_kernel(
             tl.debug_barrier()
             mix(narrow, rows, row_ok, LAYOUT, TILES)
         tl.debug_barrier()
-        if Z_STRIDE != LAYOUT.inner.width:
+        if LAYOUT.inner.width != Z_STRIDE:
             append(narrow, z_ptr, rows, row_ok, LAYOUT, Z_STRIDE)
         if seed_ptr is not None:
             for index in tl.static_range(len(LAYOUT.outer.spans)):

@@ -37,6 +37,21 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def kernels_launched(monkeypatch):
+    """The name and the constants of each Triton launch, in order."""
+    from pyfact.kernels.project import project_kernel
+
+    seen, run = [], type(project_kernel).run
+
+    def noting(kernel, *args, **constants):
+        seen.append((kernel.fn.__name__.removesuffix("_kernel"), constants))
+        return run(kernel, *args, **constants)
+
+    monkeypatch.setattr(type(project_kernel), "run", noting)
+    return seen
+
+
 @pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
 def threads(request):
     before = torch.get_num_threads()

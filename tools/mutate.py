@@ -17,10 +17,30 @@ class Bug(NamedTuple):
 FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapter"
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 TRITON = [
-    Bug("kernels/project.py", "    acc *= scale\n", "", FACT, "awkward_shapes and triton"),
+    Bug("kernels/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
+    Bug("kernels/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
+    Bug("kernels/operands.py", "rows // tokens", "rows % tokens", CALLS, "epilogue and triton"),
+    Bug("kernels/pack.py", "block, within, slots, OUTER)", "block, within, slots + 1, OUTER)", CALLS, "both_ways"),
+    Bug(
+        "kernels/epilogue.py",
+        "tile += load_tile(addend_ptr",
+        "tile -= load_tile(addend_ptr",
+        CALLS,
+        "epilogue and triton",
+    ),
+    Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
+    Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", FACT, "long_sums and triton"),
+    Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
+    Bug(
+        "pyfact/backends/triton/replay.py",
+        "t.shape, t.stride(), t.dtype",
+        "t.shape, t.dtype",
+        "kernels/test_replay",
+        "",
+    ),
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
-    Bug("kernels/factor_grads.py", "m0 + rows < count", "m0 + rows < count - 1", FACT, "awkward_shapes and triton"),
-    Bug("kernels/layer_norm.py", "tilt += grad * unit", "tilt += grad", CALLS, "prologues and triton"),
+    Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
+    Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
     Bug("kernels/dense_weight.py", "+ scale * update", "+ update", FACT, "dense_weight and triton"),
     Bug("kernels/bottleneck.py", "activate_backward(acc * scale,", "activate_backward(acc,", ADAPTER, "triton"),
     Bug("kernels/pfa.py", "scores, index < count)", "scores, index < count - 1)", PFA, "test_shapes and triton"),

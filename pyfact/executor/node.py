@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -45,7 +46,7 @@ def _run(schedule: Schedule, direction: Direction, arguments: Sequence[Tensor | 
     work = functools.partial(
         backend.run, (schedule, direction), functools.partial(direction, schedule, backend), arguments
     )
-    with torch.set_grad_enabled(False):
+    with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
         return _unshared(_as_given(arguments[0].device, real, work), arguments)
 
 

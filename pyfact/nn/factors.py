@@ -18,6 +18,12 @@ from ..ops.fact import check_layer
 from ..ops.factored import Strength, factored_linear
 
 
+def tensor_of(module: nn.Module, name: str) -> Tensor:
+    """`getattr`, without the failed look-up that `nn.Module` makes before it finds a parameter."""
+    found = module._parameters.get(name)
+    return getattr(module, name) if found is None else found
+
+
 class Factors(nn.Module):
     """Named tensors, each given as (shape, start). They stay unwritten until `reset_parameters` or a load.
 
@@ -33,7 +39,10 @@ class Factors(nn.Module):
             self.register_parameter(name, nn.Parameter(empty))
 
     def __getitem__(self, name: str) -> Tensor:
-        return getattr(self, name)
+        return tensor_of(self, name)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor_of(self, name) for name in self.starts}
 
     def reset_parameters(self) -> None:
         for name, start in self.starts.items():
@@ -88,18 +97,19 @@ class Binding:
 
     def factors(self, slots: Sequence[Factors]) -> dict[str, Tensor]:
         """The shared factors, and those of these slots joined."""
-        factors = {name: self.shared[name] for name in self.shared.starts}
+        factors = self.shared.tensors()
         for name in slots[0].starts:
             factors[name] = slots[0][name] if len(slots) == 1 else torch.cat([slot[name] for slot in slots])
         return factors
 
     def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
-        return FORMATS[self.config.format].updates([self.factors([slot]) for slot in slots])
+        shared = self.shared.tensors()
+        return FORMATS[self.config.format].updates([{**shared, **slot.tensors()} for slot in slots])
 
     def bands(self, out_features: int, first: int = 0) -> list[Band]:
         """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
         width = out_features // len(self.slots)
-        if width % self.block == 0 and len(self.adapted) == len(self.slots):
+        if width % self.block == 0 and None not in self.slots:
             return [Band(first, out_features)]
         return [Band(first + index * width, width) for index, slot in enumerate(self.slots) if slot is not None]
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .fact import FacTAttention, FacTLinear
-from .factors import Binding
+from .factors import Binding, tensor_of
 
 PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear)
 PLAIN_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
@@ -19,7 +19,8 @@ class FrozenWeight:
     layer: nn.Module
 
     def __post_init__(self) -> None:
-        self.prefix = "in_proj_" if isinstance(self.layer, nn.MultiheadAttention) else ""
+        prefix = "in_proj_" if isinstance(self.layer, nn.MultiheadAttention) else ""
+        self.weight_name, self.bias_name = f"{prefix}weight", f"{prefix}bias"
         self.is_plain = type(self.layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS)
         self.binding: Binding | None = vars(self.layer).get("binding")
 
@@ -27,5 +28,5 @@ class FrozenWeight:
         """The weight, [out, in] with any strides, and the bias. None if the layer is quantised, wrapped or the like."""
         if not self.is_plain:
             return None
-        weight = getattr(self.layer, f"{self.prefix}weight")
-        return (weight, getattr(self.layer, f"{self.prefix}bias")) if type(weight) in (nn.Parameter, Tensor) else None
+        weight = tensor_of(self.layer, self.weight_name)
+        return (weight, tensor_of(self.layer, self.bias_name)) if type(weight) in (nn.Parameter, Tensor) else None

@@ -13,14 +13,33 @@ pytestmark = pytest.mark.compiles
 KERNELS = {
     "project_kernel",
     "gemm_kernel",
-    "factor_grads_kernel",
-    "layer_norm_backward_kernel",
+    "epilogue_kernel",
+    "few_rows_kernel",
+    "gradients_kernel",
+    "sum_terms_kernel",
     "dense_weight_kernel",
     "bottleneck_kernel",
     "pfa_weights_kernel",
     "pfa_weigh_kernel",
     "pfa_scores_backward_kernel",
 }
+
+PIPELINED = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def outer_sum(x_ptr, narrow_ptr, out_ptr, rows):
+    cols, ranks, acc = tl.arange(0, 64), tl.arange(0, 16), tl.zeros((64, 16), tl.float32)
+    tl.assume(rows > 0)
+    for m0 in range(0, rows, 32):
+        at = m0 + tl.arange(0, 32)[:, None]
+        z = tl.erf(tl.load(x_ptr + at * 64 + cols[None, :]).to(tl.float32)).to(tl.bfloat16)
+        acc = tl.dot(tl.trans(z), tl.load(narrow_ptr + at * 16 + ranks[None, :]), acc)
+    tl.store(out_ptr + cols[:, None] * 16 + ranks[None, :], acc)
+
+x = torch.zeros(96, 64).bfloat16()
+outer_sum[(1,)](x, x, x.float(), 96, num_stages=3)
+"""
 
 
 def run_tool(name, *args):
@@ -44,8 +63,11 @@ def test_every_launch_setting_fits(arch):
     assert any("PRECISION=tf32" in row and row[7] != "-" for row in rows)
     for row in rows:
         name, tensor_core, asynchronous, wide_loads = row[0], *row[7:10]
-        if "D=768" in row and "PRECISION=ieee" in row and "BLOCK_K=64" in row and "K=0" not in row:
+        if "D=768" in row and "PRECISION=ieee" in row and "BLOCK_K=64" in row:
             assert (tensor_core, asynchronous, wide_loads) == ("wgmma" if arch == 90 else "mma", "True", "True"), row
+        streams = name in ("project_kernel", "gradients_kernel", "few_rows_kernel")
+        if streams and "rank=16," in row and "block=768," in row:
+            assert (tensor_core, asynchronous, wide_loads) == ("mma", "True", "True"), row
         if name == "pfa_weigh_kernel" and "D=768" in row:
             assert wide_loads == "True"
     if arch == 90:  # here, since Triton has just cached these kernels
@@ -54,17 +76,11 @@ def test_every_launch_setting_fits(arch):
 
 
 def test_the_hazard_check_can_fail(tmp_path):
-    """A pipelined `factor_grads` with a prologue has the hazard in Triton 3.6 to 3.8."""
+    """A pipelined dot whose left operand is computed in registers has the hazard in Triton 3.6 to 3.8."""
     script = tmp_path / "pipelined.py"
-    script.write_text(
-        "import launch_all\n"
-        "from pyfact.kernels import factor_grads as kernel\n"
-        "safe = kernel.factor_grad_tiles\n"
-        "kernel.factor_grad_tiles = lambda *args: safe(*args)._replace(stages=3)\n"
-        "launch_all.fact('bf16', 'down', 16, fused=False)\n"
-    )
+    script.write_text(PIPELINED)
     done = run_tool("wgmma_hazards", script)
-    assert done.returncode == 1 and done.stdout.startswith("factor_grads_kernel"), done.stdout + done.stderr
+    assert done.returncode == 1 and done.stdout.startswith("outer_sum"), done.stdout + done.stderr
 
 
 def test_the_row_count_is_compiled_into_no_kernel(tmp_path):
@@ -73,8 +89,8 @@ def test_the_row_count_is_compiled_into_no_kernel(tmp_path):
         "import launch_all\n"
         "from triton import knobs\n"
         "knobs.runtime.jit_cache_hook = lambda **_: print('compiling at', launch_all.ROWS)\n"
-        "for launch_all.ROWS in (3, 1, 64):\n"
-        "    launch_all.fact('bf16', 'qkv', 16)\n"
+        "for launch_all.ROWS in (3, 1, 1024):\n"
+        "    launch_all.fact('bf16', 'qkv', 16, fused=True)\n"
         "    launch_all.adapter('bf16', 128, 'relu')\n"
     )
     lines = dry_run(90, script).stdout.splitlines()

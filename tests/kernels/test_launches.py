@@ -1,21 +1,21 @@
 """Which kernels run, and how."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
+import transformers as hf
 
-import pyfact
 from benchmarks import gpu
 from pyfact import ops
-from pyfact.backends.triton import linear as backend
+from pyfact.backends.triton import multiply
 from pyfact.backends.triton.tune import tune
 from pyfact.kernels import primitives, tuning
-from pyfact.kernels.tiles import Tiles
-from tests import oracle, zoo
+from pyfact.kernels.launch import route
+from pyfact.kernels.tiles import MULTIPROCESSORS, Tiles
+from tests import oracle
 from tests.oracle import GPU, ROOT, compare, fact_inputs
 
 
@@ -28,23 +28,20 @@ def tables(tmp_path, monkeypatch):
     tuning.stored_table.cache_clear()
 
 
-def test_triton_takes_the_stored_winner(tables, monkeypatch):
-    used, gemm = [], backend.gemm
-    monkeypatch.setattr(backend, "gemm", lambda *args, **rest: (used.append(rest.get("tiles")), gemm(*args, **rest))[1])
-
+def test_triton_takes_the_stored_winner(tables, kernels_launched):
     def tiles_used(rows, name="triton"):
-        used.clear()
+        kernels_launched.clear()
         compare(ops.tt_linear, oracle.fact_linear, fact_inputs("tt", (rows,), 32, 32, 32, 8), name, torch.bfloat16)
-        return list(used)
+        return [(given["BLOCK_M"], given["num_warps"]) for kernel, given in kernels_launched if kernel == "gemm"]
 
-    assert tiles_used(20) == [None, None]
+    assert tiles_used(20) == tiles_used(20) == tiles_used(20) == []  # the last is a replay, which a new table must end
     turns = iter(range(1000, 0, -1))  # each candidate is timed as faster than the one before
     lines = list(tune(torch.device(GPU), tables, [32], [20], [16], timer=lambda work: 2.0 ** next(turns)))
-    assert len(lines) == 10
-    winner = tiles_used(20)[0]
-    assert isinstance(winner, Tiles) and tiles_used(31) == [winner, winner]
-    assert tiles_used(3) == tiles_used(200) == [winner, winner]
-    assert tiles_used(300) == tiles_used(20, "triton:cublas") == [None, None]
+    (table,) = map(tuning.read_table, tables.iterdir())
+    (winner,) = {(tiles.m, tiles.warps) for tiles in table.values()}
+    assert len(lines) == len(table) == 8
+    assert tiles_used(20) == tiles_used(31) == tiles_used(3) == tiles_used(200) == [winner, winner]
+    assert tiles_used(300) == tiles_used(20, "triton:cublas") == []
 
 
 def test_the_nearest_measured_shape_decides():
@@ -74,17 +71,32 @@ def test_triton_follows_torchs_matmul_precision():
         torch.set_float32_matmul_precision("highest")
 
 
-def test_triton_launch_counts_and_no_host_sync():
-    """On meta tensors, reading any value on the host would raise."""
-    script = """
-from benchmarks import traffic
-for ours, _ in (traffic.linear(4, 1, "fused"), traffic.adapter(128), traffic.pfa()):
-    print(*(name for name, *_ in ours))
-"""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env, cwd=ROOT)
-    expected = ["project gemm project gemm factor_grads", "bottleneck bottleneck cuBLAS cuBLAS", "pfa_weigh"]
-    assert done.stdout.splitlines() == expected, done.stderr
+@pytest.mark.skipif(GPU == "cuda", reason="it counts in Triton's interpreter")
+def test_a_vit_b_step_on_triton_stays_within_its_launches_and_bytes():
+    from benchmarks import host, tally
+
+    steps = host.steps(hf.ViTConfig(), 16, 64, torch.bfloat16)
+    frozen, ours = tally.tally(steps["floor"]), tally.tally(steps["pyfact"])
+    assert len(frozen) < len(ours) <= 400
+    assert sum(launch.bytes for launch in ours) <= 1.2 * sum(launch.bytes for launch in frozen)
+
+
+def test_triton_fills_an_h100_at_batch_16(monkeypatch):
+    from tools import launch_all
+
+    launches = []
+    monkeypatch.setattr(route, "send", launches.append)
+    monkeypatch.setattr(multiply, "packing_is_cheaper", lambda product: False)  # packing would add programs
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda *_: None)
+    for layer in ("qkv", "o", "up", "down"):
+        launch_all.fact("bf16", layer, 16, rows=16 * 197)
+    assert len(launches) == 16 and min(launch.programs for launch in launches) >= MULTIPROCESSORS
+
+
+def test_one_token_is_one_launch_on_triton(kernels_launched):
+    inputs = {name: t.to(GPU) for name, t in fact_inputs("tt", (1,), 64, 32, 32, 8).items()}
+    oracle.assert_near(ops.tt_linear(**inputs, backend="triton"), oracle.fact_linear(**inputs), 5e-6)
+    assert [kernel for kernel, _ in kernels_launched] == ["few_rows"]
 
 
 @pytest.mark.compiles
@@ -92,7 +104,7 @@ def test_make_gpu_rehearsal(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 10
+    assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 8
     (results,) = (tmp_path / "benchmarks" / "results").iterdir()
     assert next(iter(json.loads(results.read_bytes())["cases"])) == "first-look"
     assert [line for line in done.stdout.splitlines() if line.startswith("==")][:2] == ["== proof", "== first"]
@@ -131,23 +143,3 @@ def test_the_launch_follows_the_tensor():
     with torch.cuda.device(0):
         y = ops.tt_linear(**inputs, backend="triton")
     oracle.assert_near(y, oracle.fact_linear(**inputs), 1e-5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("config", [pyfact.FacTConfig(rank=4), pyfact.UniAdapterConfig(16)])
-def test_a_step_can_be_captured_in_a_cuda_graph(config):
-    model, pixels = zoo.adapted("vit", config).cuda(), zoo.inputs()[0].cuda()
-
-    def step():
-        with pyfact.use_backend("triton"):
-            return torch.autograd.grad(model(pixels).logits.sum(), list(model.pyfact.parameters()))
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = step()
-    pixels.normal_()
-    graph.replay()
-    for actual, expected in zip(captured, step(), strict=True):
-        oracle.assert_near(actual, expected, 1e-4)

@@ -5,14 +5,21 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
 from tests import zoo
 from tests.oracle import GPU
 
-BATCH, TOKENS, WIDTH, REPEATS = (64, 197, 768, 50) if GPU == "cuda" else (2, 5, 32, 1)
+BATCH, TOKENS, WIDTH, REPEATS = (64, 197, 768, 50) if GPU == "cuda" else (2, 5, 32, 2)
+
+
+@pytest.fixture
+def deterministic():
+    """Flash attention's backward pass would otherwise sum in any order."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +30,7 @@ BATCH, TOKENS, WIDTH, REPEATS = (64, 197, 768, 50) if GPU == "cuda" else (2, 5, 
         (UniAdapterConfig(128, activation="gelu"), "triton"),
     ],
 )
-def test_a_block_on_triton_is_right_and_repeats(config, backend):
+def test_a_block_on_triton_is_right_and_repeats(config, backend, deterministic):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_attention_heads": max(2, WIDTH // 64)}
     model = hf.ViTModel(hf.ViTConfig(**sizes, num_hidden_layers=1), add_pooling_layer=False).to(GPU, torch.bfloat16)
     pyfact.apply(model, config).train()
@@ -35,7 +42,7 @@ def test_a_block_on_triton_is_right_and_repeats(config, backend):
     def results(model, backend):
         block, hidden = pyfact.models.family.find_blocks(model)[0].module, x.to(model.dtype).requires_grad_()
         torch.manual_seed(1)
-        with pyfact.use_backend(backend), sdpa_kernel(SDPBackend.MATH):  # torch's faster attentions sum in any order
+        with pyfact.use_backend(backend):
             y = block(hidden)
         return y, *torch.autograd.grad(y, [hidden, *model.pyfact.parameters()], dy.to(y.dtype))
 

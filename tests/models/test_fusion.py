@@ -61,6 +61,14 @@ def test_on_the_other_back_ends(name, config, backend):
     assert_as_unfused(zoo.adapted(name, config).train().to(device_for(backend)), backend=backend)
 
 
+@pytest.mark.parametrize("name, config", EVERY_MODEL)
+def test_known_blocks_fuse_on_triton(name, config):
+    model = zoo.adapted(name, config).train().to(device_for("triton"))
+    with pyfact.use_backend("triton"):
+        assert {(block.fused, block.backend) for block in zoo.explain(model).blocks} == {(True, "triton")}
+    assert_as_unfused(model, backend="triton")
+
+
 @pytest.mark.parametrize("name", ["vit", "clip", "bert", "timm_vit", "blip_vqa"])
 def test_a_block_is_one_node_on_cpp(name, launches):
     model = zoo.adapted(name, FACT)
@@ -80,12 +88,12 @@ RANDOM = {
 }
 
 
-@pytest.mark.parametrize("config", [FACT, ADAPTER])
+@pytest.mark.parametrize("config, backend", [(FACT, "cpp"), (ADAPTER, "cpp"), (FACT, "triton")])
 @pytest.mark.parametrize("name", RANDOM)
-def test_a_seed_drops_the_same_entries_on_cpp(name, config):
-    model = zoo.randomize(pyfact.apply(zoo.redraw(RANDOM[name]()), config)).train()
+def test_a_seed_drops_the_same_entries(name, config, backend):
+    model = zoo.randomize(pyfact.apply(zoo.redraw(RANDOM[name]()), config)).train().to(device_for(backend))
     assert reasons(model) == [None, None]
-    assert_as_unfused(model, lambda model: zoo.run(model, 8), "cpp", exact=False)
+    assert_as_unfused(model, lambda model: zoo.run(model, 8), backend, exact=False)
 
 
 def test_a_bert_decoder_with_cross_attention_and_a_cache():

@@ -52,9 +52,9 @@ def linears(monkeypatch):
 
     seen, forward, backward = {"rows": [], "dx": []}, Reference.linear, Reference.linear_backward
 
-    def noting_rows(self, call):
+    def noting_rows(self, call, save):
         seen["rows"].append(call.x.shape[1])
-        return forward(self, call)
+        return forward(self, call, save)
 
     def noting_dx(self, *args):
         seen["dx"].append(args[-1].x)

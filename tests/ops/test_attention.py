@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyfact.backends.calls import AttentionCall
+from pyfact.backends.calls import AttentionCall, FlashCall
 from pyfact.executor import run
 from tests.oracle import CPU_LEVELS, compare, random
 
@@ -11,23 +11,29 @@ EVERYWHERE = pytest.mark.parametrize(
     "backend, dtype",
     [
         *((backend, torch.float32) for backend in ("reference", *CPU_LEVELS[:-1])),
-        ("cpp", torch.bfloat16),
+        ("cpp:portable", torch.bfloat16),
+        ("cpp:avx512_bf16", torch.bfloat16),
         ("cpp:portable", torch.float16),
     ],
 )
 
 
-def check(backend, dtype, batch, heads, tokens, keys, width, *, mask=None, causal=False, keep=None, queries=None):
+def check(
+    backend, dtype, batch, heads, tokens, keys, width, *, mask=None, causal=False, keep=None, queries=None, flash=False
+):
     """Self-attention reads q, k and v from one array."""
 
     def fused(backend, **sources):
         call = AttentionCall(tuple(sources.values()), heads, 0.3, mask, causal, keep, 1.25 if dropping else 1, queries)
-        return run(call, backend)[0]
+        return run(FlashCall(*call[:3], causal, queries) if flash else call, backend)[0]
 
     def plain(**sources):
         parts = sources["qkv"].chunk(3, -1) if "qkv" in sources else sources.values()
         q, k, v = (part.unflatten(-1, (heads, width)).transpose(1, 2) for part in parts)
-        scores, allowed = 0.3 * q[:, :, :queries] @ k.mT, torch.ones(queries or tokens, keys, dtype=torch.bool)
+        scores, allowed = (
+            0.3 * q[:, :, :queries] @ k.mT,
+            torch.ones(queries or tokens, keys, dtype=torch.bool, device=q.device),
+        )
         allowed = allowed.tril() if causal else allowed
         if mask is not None:
             scores, allowed = (scores, allowed & mask) if mask.dtype == torch.bool else (scores + mask, allowed)
@@ -66,6 +72,13 @@ def test_masks(kind, shape, backend, dtype):
 @EVERYWHERE
 def test_only_the_first_tokens_attend(backend, dtype):
     check(backend, dtype, 3, 2, 19, 19, 8, queries=2, keep=torch.rand(3, 2, 2, 19) > 0.2)
+
+
+@pytest.mark.parametrize(
+    "keys, causal, queries", [(19, False, None), (19, True, None), (19, False, 2), (7, False, None)]
+)
+def test_flash_attention_beside_triton(keys, causal, queries):
+    check("triton", torch.float16, 3, 2, 19, keys, 8, causal=causal, queries=queries, flash=True)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable"])

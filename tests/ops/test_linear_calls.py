@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from pyfact.backends.calls import ACTIVATIONS, Adaptation, Band, LinearCall, Norm, NormCall, Prologue, Scaling, Update
+from pyfact.backends.triton import multiply, replay
 from pyfact.executor import run
 from tests import oracle
 from tests.oracle import CPU_LEVELS, compare, random
@@ -39,6 +40,7 @@ def check(
     scaled=False,
     residual=False,
     frozen=(),
+    dropout=True,
 ):
     """`adapted` are the indices of the weights that have an update."""
     out, device = sum(heights), oracle.device_for(backend)
@@ -58,7 +60,7 @@ def check(
     }
     keep, per_sample = torch.rand(*lead, out, device=device) > 0.3, torch.arange(lead[0], device=device) % 3 * 0.7
     noise = tuple(torch.rand(keep[..., 0].numel(), blocks * rank, device=device) for blocks in out_blocks)
-    rank_keep = torch.cat(noise, 1) >= 0.25 if adapted else None
+    rank_keep = torch.cat(noise, 1) >= 0.25 * dropout if adapted else None
 
     def fused(x, weight, bias, gamma, beta, gain, residual, u, core, v, backend):
         is_norm = before in ("norm", "norm without bias")
@@ -68,7 +70,7 @@ def check(
             bias.split(heights),
             dtype,
             dtype,
-            Adaptation(Update(u, core.split(out_blocks), v), bands, 0.7, noise, 0.25) if adapted else None,
+            Adaptation(Update(u, core.split(out_blocks), v), bands, 0.7, noise * dropout, 0.25) if adapted else None,
             Prologue(Norm(gamma, beta, EPS)) if is_norm else Prologue(None, before or "none", gated),
             Scaling(1.3, gain, keep, per_sample) if scaled else None,
             residual,
@@ -117,6 +119,35 @@ def test_weights_of_unequal_heights(adapted, backend, dtype):
     check(backend, dtype, heights=(74, 9, 45), adapted=adapted, before="norm")
 
 
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "heights, adapted, before",
+    [((83,), (0,), None), ((74, 9, 45), (0, 2), "norm"), ((40, 43), (), "gelu"), ((83,), (), None)],
+)
+def test_both_ways_to_cublas_on_triton(heights, adapted, before, dtype, packs, monkeypatch, kernels_launched):
+    replay.forget()
+    monkeypatch.setattr(multiply, "packing_is_cheaper", lambda product: packs)
+    check("triton:cublas", dtype, heights=heights, adapted=adapted, before=before)
+    replay.forget()
+    appended = [c["Z_STRIDE"] > c["LAYOUT"].inner.width for kernel, c in kernels_launched if kernel == "project"]
+    assert any(appended) == (packs and bool(adapted))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lead": (1, 1), "before": "norm", "heights": (74, 9, 45), "adapted": (0, 2)},
+        {"lead": (4, 4), "before": "silu", "gated": True, "scaled": True, "residual": True, "rank": 21},
+    ],
+)
+def test_few_rows_on_triton(options, dtype, kernels_launched):
+    everything = "x", "weight", "bias", "residual", "u", "core", "v"
+    check("triton", dtype, **options, dropout=False, frozen=everything)
+    assert [kernel for kernel, _ in kernels_launched] == ["few_rows"]
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpp", "triton"])
 @pytest.mark.parametrize("before", ["norm", "gelu"])
 @pytest.mark.parametrize("frozen", [("x",), ("u",), ("x", "u", "core"), ("u", "core", "v", "weight", "bias")])
@@ -131,23 +162,26 @@ def test_threads_share_the_work(before, backend, dtype, threads):
     check(backend, dtype, **sizes, before=before, scaled=True, residual=True)
 
 
-@pytest.mark.parametrize("backend, dtype", ON_CPU + OTHERS)
+@EVERYWHERE
 def test_a_norm_on_its_own(backend, dtype, threads):
     def fused(x, weight, bias, backend):
         return run(NormCall(x, Norm(weight, bias, EPS), dtype), backend)[0]
 
-    inputs = {"x": 2 * random(3, 170, 101) + 1, "weight": random(101), "bias": random(101)}
+    inputs = {
+        "x": 2 * random(3, 9 if "triton" in backend else 170, 101) + 1,
+        "weight": random(101),
+        "bias": random(101),
+    }
     compare(fused, lambda x, weight, bias: F.layer_norm(x, (101,), weight, bias, EPS), inputs, backend, dtype)
 
 
-@pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
+@pytest.mark.parametrize("backend", [*CPU_LEVELS[:-1], "triton"])
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_activations_far_from_zero(activation, backend):
     x = torch.tensor([0.0, 1e-30, 0.5, 3, 9, 30, 90, 1e4, torch.nan])
-    x = torch.cat([x, -x])[:, None].requires_grad_()
+    x = torch.cat([x, -x])[:, None].to(oracle.device_for(backend)).requires_grad_()
     exact, prologue = x.detach().double().requires_grad_(), Prologue(None, activation)
-    oracle.device_for(backend)
-    y = run(LinearCall(x, (torch.ones(1, 1),), (None,), x.dtype, x.dtype, None, prologue), backend)[0]
+    y = run(LinearCall(x, (x.new_ones(1, 1),), (None,), x.dtype, x.dtype, None, prologue), backend)[0]
     expected = FORMULAS[activation](exact)
     (y.sum() + expected.sum()).backward()
     for actual, wanted in ((y, expected), (x.grad, exact.grad)):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -20,6 +21,9 @@ from ..calls import Work
 
 KEPT = 512  # recordings
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+# What Inductor's own generated code calls, at a third of the cost of `empty_strided` and `as_strided`.
+_ALLOCATE = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}  # type: ignore[attr-defined]
+_REINTERPRET = guards._reinterpret_tensor  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -64,8 +68,7 @@ class _Recorder(TorchDispatchMode):
         shift = tensor.storage_offset() - offset
         if not shift and (as_pointer or (tensor.shape == shape and tensor.stride() == stride)):
             return name
-        start = f", {name}.storage_offset() + {shift}" if shift else ""
-        return f"{name}.as_strided({tuple(tensor.shape)}, {tensor.stride()}{start})"
+        return f"{self._constant(_REINTERPRET)}({name}, {tuple(tensor.shape)}, {tensor.stride()}, {shift})"
 
     def _code(self, value: object, as_pointer: bool = False) -> str:
         if isinstance(value, Tensor):
@@ -77,17 +80,17 @@ class _Recorder(TorchDispatchMode):
             return f"{self._constant(tuple.__new__)}({self._constant(type(value))}, ({entries}))"
         return f"[{entries}]" if isinstance(value, list) else f"({entries})"
 
-    def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object], as_pointer: bool) -> str:
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object], as_pointer: bool = False) -> str:
         given = [self._code(arg, as_pointer) for arg in args] + [f"{k}={self._code(v)}" for k, v in kwargs.items()]
-        return f"{self._constant(function)}({', '.join(given)})"
+        return f"({', '.join(given)})"
 
     def _add(self, code: str, writes: Sequence[str] = (), allocates: str | None = None) -> None:
         self.lines.append(_Line(code, self.reads, allocates, list(writes)))
         self.reads = set()
 
     def launch(self, launch: Launch) -> None:
-        bound = functools.partial(launch.kernel[(launch.programs,)], **launch.constants)
-        self._add(self._call(bound, launch.arguments, {}, as_pointer=True))
+        options = {"grid": (launch.programs,), "warmup": False, **launch.constants}
+        self._add(f"{self._constant(launch.kernel)}.run{self._arguments(launch.arguments, options, as_pointer=True)}")
         with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
             launch.run()
 
@@ -103,13 +106,14 @@ class _Recorder(TorchDispatchMode):
         if op.is_view or op.overloadpacket.__name__ == "_unsafe_view":
             self.bases.update({view: self.bases[args[0]] for view in results})
         elif op.overloadpacket.__name__ in _ALLOCATIONS:
-            name, options = self._define(result), {"dtype": result.dtype, "device": result.device}
-            code = self._call(torch.empty_strided, (tuple(result.shape), result.stride()), options, False)
+            name, layout = self._define(result), (tuple(result.shape), result.stride(), result.dtype)
+            code = self._constant(_ALLOCATE[result.device.type]) + self._arguments(layout, {})
             self._add(f"{name} = {code}", [name], allocates=name)
         elif op._schema.is_mutable:
-            self._add(self._call(op._op, args, kwargs, False))
+            self._add(self._constant(op._op) + self._arguments(args, kwargs))
         else:
-            code, names = self._call(op._op, args, kwargs, False), [self._define(each) for each in results]
+            code = self._constant(op._op) + self._arguments(args, kwargs)
+            names = [self._define(each) for each in results]
             self._add(f"{', '.join(names)}{',' * isinstance(result, tuple | list)} = {code}", names)
         return result
 
@@ -147,6 +151,10 @@ class _Entry:
 @functools.lru_cache(KEPT)
 def _entry(key: Hashable) -> _Entry:
     return _Entry()
+
+
+def forget() -> None:
+    _entry.cache_clear()
 
 
 def replayed(key: Hashable, settings: object, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:

@@ -24,12 +24,12 @@ def implementation(attention: nn.Module) -> str | None:
     return getattr(getattr(attention, "config", None), "_attn_implementation", None)
 
 
-def why_not_call(attention: nn.Module, unread: Mapping[str, object]) -> str | None:
-    """Why fusion cannot serve this attention, or these arguments that nobody has read."""
+def why_not_call(attention: nn.Module, named: str | None, unread: Mapping[str, object]) -> str | None:
+    """Why fusion cannot serve this attention under its `implementation`, or these arguments that nobody has read."""
     if "output_attentions" in unread or getattr(getattr(attention, "config", None), "output_attentions", False):
         return "the attention maps are asked for"
-    if implementation(attention) not in (None, "sdpa", "eager"):
-        return f"its attention implementation is {implementation(attention)}"
+    if named not in (None, "sdpa", "eager"):
+        return f"its attention implementation is {named}"
     for name in unread:
         if name not in _INERT:
             return f"it is given the argument {name}"

@@ -111,7 +111,7 @@ class PostNormBlock:
             return "its input is not [batch, tokens, width]"
         if getattr(self.layer, "chunk_size_feed_forward", 0):
             return "its feed-forward layer runs in chunks"
-        reason = conventions.why_not_call(self.cores[0].module, given)
+        reason = conventions.why_not_call(self.cores[0].module, conventions.implementation(self.cores[0].module), given)
         attending = reason or self._attending(self.cores[0], hidden, hidden.shape[1], mask, causal, caches)
         if isinstance(attending, str):
             return attending

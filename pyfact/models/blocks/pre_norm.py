@@ -109,7 +109,8 @@ class PreNormBlock:
             return "its input is not [batch, tokens, width]"
         heads, scale = int(self.heads.number()), self.scale.number() if self.scale else None
         dropout = self.dropout.number() if self.dropout and self.dropout.owner.training else 0.0
-        causal, explicit = False, self.convention == "explicit" or conventions.implementation(attention) == "eager"
+        implementation = conventions.implementation(attention)
+        causal, explicit = False, self.convention == "explicit" or implementation == "eager"
         if self.convention == "transformers":
             causal = conventions.is_causal(attention, kwargs.get("is_causal"), mask is not None)
             given.pop("is_causal", None)
@@ -118,7 +119,7 @@ class PreNormBlock:
             scale = scale if explicit else None  # timm gives torch's attention no scale
             if causal and mask is not None:
                 return "it is given both a mask and is_causal"
-        reason = conventions.why_not_call(attention, given) or why_not_mask(
+        reason = conventions.why_not_call(attention, implementation, given) or why_not_mask(
             mask, hidden, hidden.shape[1], heads, explicit
         )
         tensor = mask if isinstance(mask, Tensor) else None
