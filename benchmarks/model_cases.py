@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import peft
 import torch
@@ -11,7 +12,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 import pyfact
-from pyfact import reference
+from pyfact import backends, reference
 from pyfact.backends import processor
 from pyfact.config import Config
 from pyfact.models.blocks.fused import FusedBlock
@@ -67,7 +68,7 @@ def _compiled(setup: Setup, model: nn.Module) -> nn.Module:
 def _step(model: nn.Module, loss: Loss, expected: Results | None = None, yardstick: Results | None = None) -> Rival:
     """Forward, backward and AdamW, at a learning rate of zero so that every round does the same."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True, capturable=trained[0].is_cuda)
 
     def update(grads: Sequence[Tensor]) -> None:
         for parameter, grad in zip(trained, grads, strict=True):
@@ -131,6 +132,9 @@ def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
     rivals["compiled"] = _step(_compiled(setup, _adapted(base, unfused, eager=True)), loss, *standard)
     rivals["eager"] = _step(eager, loss)
     rivals["unfused"] = _step(_adapted(base, unfused), loss, *standard)
+    if setup.device == "cuda":
+        for strategy in backends.VARIANTS["triton"]:
+            rivals[strategy] = _step(_adapted(base, fused), pyfact.use_backend(f"triton:{strategy}")(loss), *standard)
     if setup.device == "cpu" and not setup.tiny:
         rivals["library"] = _step(_adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
         rivals[LIMIT] = Rival(limit(setup.product_dtype, setup.rows, 768, layers=12))
@@ -202,6 +206,9 @@ def model_cases(usual: Setup) -> Iterator[Case]:
     vit, blip = {"op": "step", "model": "ViT-B, TT rank 16"}, {"op": "step", "model": "BLIP, bottleneck 512"}
     if usual.device == "cuda" or usual.tiny:  # it needs no compiler, so a short run can have it first
         yield Case("first-look", usual, functools.partial(vit_step, brief=True), vit | {"op": "first look"}, 5, 15)
+    if usual.device == "cuda":
+        small, tags = replace(usual, batch=16), vit | {"op": "first look", "sweep": "batch", "batch": 16}
+        yield Case("first-look-graphs", small, functools.partial(vit_step, brief=True), tags, 3, 15, as_graphs=True)
     for setup in usual.in_each_precision():
         yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 12)
     for setup in usual.in_each_precision()[:-1] or [usual]:

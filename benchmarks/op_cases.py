@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from pyfact import ops, reference
+from pyfact import backends, ops, reference
 
 from .measure import Case, Rival, Setup
 from .results import FLOOR, OURS
@@ -109,11 +109,15 @@ def linear(setup: Setup, kind: str, layer: str, rows: int, width: int, rank: int
     def call(op: Op) -> Tensor:
         return op(x, *frozen, *factors, dropout=DROPOUT, training=True)
 
-    return {
+    rivals = {
         FLOOR: Rival(lambda: F.linear(x, *frozen), [x], upstream=dy),
         **contenders(setup, f"{kind}_linear", call, [x, *factors], dy, addmm),
         "peft": lora_rival(x, *frozen, rank, dy),
     }
+    for strategy in () if backends.why_not("triton", x.device, x.dtype) else backends.VARIANTS["triton"]:
+        pinned = functools.partial(getattr(ops, f"{kind}_linear"), backend=f"triton:{strategy}")
+        rivals[strategy] = replace(rivals[OURS], forward=functools.partial(call, pinned))
+    return rivals
 
 
 def dense_weight(setup: Setup, kind: str, width: int, rank: int) -> dict[str, Rival]:

@@ -10,12 +10,12 @@ def main() -> None:
         [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob(f"speed-{device}-*.json"))]
         for device in ("cpu", "cuda")
     )
-    fill("performance.md", "targets", targets.section(cpus))
-    for name, machines in (("cpu", cpus), ("cuda", gpus)):
-        fill("performance.md", name, "\n\n".join(map(speed.section, machines)))
+    for page, goals, machines in (("performance.md", targets.CPU, cpus), ("gpu.md", targets.H100, gpus)):
+        fill(page, "targets", targets.section(goals, machines))
+        fill(page, "figures", "\n\n".join(map(speed.section, machines)))
     if gpus or cpus:
         speed.plot((gpus or cpus)[-1])
-    fill("performance.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
+    fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
     files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
     accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
 

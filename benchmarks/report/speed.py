@@ -11,6 +11,8 @@ from .page import DOCS, hardware, table
 RIVALS = {
     LIMIT: "limit",
     OURS: "pyfact",
+    "fused": "our GEMM",
+    "cublas": "cuBLAS",
     "unfused": "unfused",
     "compiled": "torch.compile",
     "addmm": "addmm_",
@@ -95,7 +97,11 @@ def section(speeds: Speeds) -> str:
 
     ops = "linear", "weight", "uniadapter", "pfa"
     parts: list[tuple[str, Callable[[Sequence[Result]], str], list[Result]]] = [
-        ("Whole models, as a multiple of the floor's time:", times, of("first look", "step", "image")),
+        (
+            "Whole models, as a multiple of the floor's time:",
+            times,
+            of("first look", "step", "image") + of("first look", sweeps=True),
+        ),
         ("Where the gain comes from, as speed-ups:", gains, [c for c in of("step") if "library" in c["rivals"]]),
         ("Saved activations / peak memory beyond weights and inputs, in MB:", memory, of("step")),
         ("A ViT-B layer's frozen matmuls alone, as a multiple of `F.linear`'s time:", times, of("gemm")),

@@ -1,4 +1,4 @@
-"""The CPU targets beside what each kind of CPU measured."""
+"""The targets beside what each kind of machine measured."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def _time(rival: str, over: str) -> Callable[[Result], float]:
     return lambda result: ratio(result, rival, over)
 
 
-def _targets() -> Iterator[Target]:
+def _cpu_targets() -> Iterator[Target]:
     steps = {precision: f"step-vit-{precision}" for precision in ("fp32", "bf16", "autocast")}
     for (precision, case), bound in zip(steps.items(), (1.25, 1.6, 1.7), strict=True):
         yield Target(f"ViT-B step / limit, {precision}", case, _time(OURS, LIMIT), bound)
@@ -53,6 +53,15 @@ def _targets() -> Iterator[Target]:
             yield Target(f"TT `{layer}` / frozen linear, {precision}", case, _time(OURS, FLOOR), 1.12)
 
 
-def section(machines: Sequence[Speeds]) -> str:
-    rows = [[target.what, target.goal(), *map(target.outcome, machines)] for target in _targets()]
-    return table(["ratio", "target", *(machine["device"] for machine in machines)], rows)
+CPU = list(_cpu_targets())
+H100 = [
+    Target("ViT-B step / frozen step, bf16, batch 64", "step-vit-bf16", _time(OURS, FLOOR), 1.10),
+    Target("the same at batch 16, both as graphs", "first-look-graphs", _time(OURS, FLOOR), 1.15),
+]
+
+
+def section(targets: Sequence[Target], machines: Sequence[Speeds]) -> str:
+    rows = [
+        [target.what, target.goal(), *([target.outcome(m) for m in machines] or ["not measured"])] for target in targets
+    ]
+    return table(["ratio", "target", *([machine["device"] for machine in machines] or ["measured"])], rows)

@@ -36,7 +36,7 @@ def test_a_replayed_step_on_triton_equals_a_first_one(name, config, autocast, mo
         return {"output": output, **zoo.gradients(model, output)}
 
     recorded = zoo.adapted(name, config).train().to(GPU)
-    other = zoo.randomize(zoo.redraw(copy.deepcopy(recorded), seed=7), seed=8)
+    other = zoo.randomize(zoo.redraw(copy.deepcopy(recorded), seed=7), seed=8).train()
     expected = step(other)
     replay.forget()
     step(recorded), step(recorded)

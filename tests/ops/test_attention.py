@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pyfact.backends import flash as flash_attention
 from pyfact.backends.calls import AttentionCall, FlashCall
 from pyfact.executor import run
 from tests.oracle import CPU_LEVELS, compare, random
@@ -79,6 +80,14 @@ def test_only_the_first_tokens_attend(backend, dtype):
 )
 def test_flash_attention_beside_triton(keys, causal, queries):
     check("triton", torch.float16, 3, 2, 19, keys, 8, causal=causal, queries=queries, flash=True)
+
+
+def test_cudas_flash_attention_takes_our_arguments():
+    """Meta tensors take the branch for CUDA, and torch checks them against its ops' schemas."""
+    call = FlashCall((torch.empty(3, 19, 48, dtype=torch.bfloat16, device="meta"),), 2, 0.3, queries=2)
+    out, state = flash_attention.forward(call)
+    assert out.shape == (3, 2, 16) and out.is_contiguous()
+    assert [grad.shape for grad in flash_attention.backward(call, out, state, out)] == [(3, 19, 16)] * 3
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable"])
