@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-oldest lint bench report gpu accuracy sanitize mutate
+.PHONY: demo test test-oldest lint bench report gpu accuracy sanitize mutate test-compiled
 
 demo: $(INSTALLED)
 	$(BIN)/pyfact finetune --out runs/demo --overwrite
@@ -16,6 +16,11 @@ test-oldest:
 	test -x .venv/oldest/bin/python || $(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/python -m pip install -e ".[train,dev]" "torch==2.11.*" "transformers==5.17.*" "numpy<2.4"
 	.venv/oldest/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# ttsem asks for Python 3.12, and runs on 3.11 too.
+test-compiled: $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --ignore-requires-python ttsem==0.1.0
+	$(BIN)/python tools/run_compiled.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -210,7 +210,7 @@ def model_cases(usual: Setup) -> Iterator[Case]:
         small, tags = replace(usual, batch=16), vit | {"op": "first look", "sweep": "batch", "batch": 16}
         yield Case("first-look-graphs", small, functools.partial(vit_step, brief=True), tags, 3, 15, as_graphs=True)
     for setup in usual.in_each_precision():
-        yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 12)
+        yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 9)
     for setup in usual.in_each_precision()[:-1] or [usual]:
         yield Case(f"step-blip-{setup.precision}", setup, blip_step, blip, 5, 12)
         yield Case(f"image-{setup.precision}", setup, vit_inference, {"op": "image"}, 5, 21)

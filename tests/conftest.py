@@ -8,7 +8,7 @@ import torch
 
 # Triton reads this when a kernel is defined, so it is set before any test imports one.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.pop("PYFACT_BACKEND", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
