@@ -31,6 +31,8 @@ class Setup:
 
     def in_each_precision(self) -> list["Setup"]:
         """The usual one comes first."""
+        if self.tiny:
+            return [self]
         if self.device == "cuda":
             return [self, replace(self, precision="autocast")]
         halves = ["bf16", "autocast"] if processor.is_native(torch.bfloat16) else []

@@ -62,11 +62,12 @@ def test_on_the_other_back_ends(name, config, backend):
 
 
 @pytest.mark.parametrize("name, config", EVERY_MODEL)
-def test_known_blocks_fuse_on_triton(name, config):
+def test_known_blocks_fuse_on_triton(name, config, kernels_launched):
     model = zoo.adapted(name, config).train().to(device_for("triton"))
-    with pyfact.use_backend("triton"):
-        assert {(block.fused, block.backend) for block in zoo.explain(model).blocks} == {(True, "triton")}
-    assert_as_unfused(model, backend="triton")
+    with pyfact.use_backend("reference"):
+        assert set(reasons(model, lambda model: zoo.run(model, 2))) == {None}
+    assert_as_unfused(model, lambda model: zoo.run(model, 2), "triton")
+    assert {"project", "gradients"} <= {kernel for kernel, _ in kernels_launched}
 
 
 @pytest.mark.parametrize("name", ["vit", "clip", "bert", "timm_vit", "blip_vqa"])
