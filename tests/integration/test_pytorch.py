@@ -181,6 +181,27 @@ def test_second_derivatives_of_a_model(config):
     zoo.assert_same_gradients(actual, expected, 5e-4)
 
 
+def test_second_derivatives_drop_what_the_forward_pass_dropped():
+    def penalty_gradients(model):
+        torch.manual_seed(0)
+        first = torch.autograd.grad(zoo.run(model).sum(), list(model.pyfact.parameters()), create_graph=True)
+        return zoo.gradients(model, sum(grad.square().sum() for grad in first)[None])
+
+    model = zoo.adapted("vit", DROPPING).train()
+    actual = penalty_gradients(model)
+    for layer in model.modules():
+        if isinstance(layer, pyfact.nn.FacTLinear):
+            layer.forward = functools.partial(_eager_linear, layer)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        zoo.assert_same_gradients(actual, penalty_gradients(model), 5e-4)
+
+
+def _eager_linear(layer, x):
+    factors, config = layer.binding.factors(layer.binding.adapted), layer.binding.config
+    linear = getattr(pyfact.reference, f"{config.format}_linear")
+    return linear(x, layer.weight, layer.bias, **factors, scale=config.scale, dropout=config.dropout, training=True)
+
+
 @pytest.mark.parametrize("config", [DROPPING, ADAPTER])
 def test_the_transformers_trainer_resumes(config, tmp_path):
     data = [{"pixel_values": pixels, "labels": index % 3} for index, pixels in enumerate(zoo.inputs(16)[0])]

@@ -12,6 +12,7 @@ from pyfact import FacTConfig, UniAdapterConfig, ops
 from pyfact.backends import calls
 from pyfact.backends.triton import Triton, replay
 from tests import oracle, zoo
+from tests.ops import test_attention
 from tests.oracle import GPU, compare, fact_inputs
 
 
@@ -67,6 +68,8 @@ def test_the_other_ops_are_replayed_on_triton():
             if name != "x" and t is not None
         }
         compare(ops.tt_weight, oracle.dense_weight, inputs, "triton")
+        allowed, keep = torch.rand(2, 2, 2, 5, 5, device=GPU) > 0.3
+        test_attention.check("triton", torch.float32, 2, 2, 5, 5, 4, mask=allowed, causal=True, keep=keep)
 
 
 def test_a_recording_on_triton_holds_no_tensor():
