@@ -1,5 +1,6 @@
 """Checks a case's rivals against each other, then times them in turn and weighs their memory."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -175,6 +176,7 @@ class Race:
     def __init__(self, case: Case) -> None:
         setup = case.setup
         torch.compiler.reset()
+        gc.collect()  # the last case's models hold gigabytes in cycles
         torch.manual_seed(0)
         self.case, self.setup, self.rivals = case, setup, case.build(setup)
         with torch._inductor.config.patch(fallback_random=True):
