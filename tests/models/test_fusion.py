@@ -61,7 +61,9 @@ def test_on_the_other_back_ends(name, config, backend):
     assert_as_unfused(zoo.adapted(name, config).train().to(device_for(backend)), backend=backend)
 
 
-@pytest.mark.parametrize("name, config", EVERY_MODEL)
+@pytest.mark.parametrize(
+    "name, config", [*((name, FACT) for name in zoo.BUILDERS), *((name, ADAPTER) for name in ("vit", "clip", "bert"))]
+)
 def test_known_blocks_fuse_on_triton(name, config, kernels_launched):
     model = zoo.adapted(name, config).train().to(device_for("triton"))
     with pyfact.use_backend("reference"):
