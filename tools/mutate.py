@@ -29,7 +29,7 @@ TRITON = [
         "epilogue and triton",
     ),
     Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
-    Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", FACT, "long_sums and triton"),
+    Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", CALLS, "every_term"),
     Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
     Bug(
         "pyfact/backends/triton/replay.py",

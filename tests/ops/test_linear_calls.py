@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from pyfact.backends.calls import ACTIVATIONS, Adaptation, Band, LinearCall, Norm, NormCall, Prologue, Scaling, Update
-from pyfact.backends.triton import multiply, replay
+from pyfact.backends.triton import Triton, multiply, replay
 from pyfact.executor import run
 from tests import oracle
 from tests.oracle import CPU_LEVELS, compare, random
@@ -146,6 +146,13 @@ def test_few_rows_on_triton(options, dtype, kernels_launched):
     everything = "x", "weight", "bias", "residual", "u", "core", "v"
     check("triton", dtype, **options, dropout=False, frozen=everything)
     assert [kernel for kernel, _ in kernels_launched] == ["few_rows"]
+
+
+def test_triton_sums_every_term_of_every_stack():
+    groups = [[random(37, 9, 15), random(1, 9, 15)], [random(16, 5, 3, 4)[:, 2:]]]
+    totals = Triton("").sum_terms([[stack.to(oracle.GPU) for stack in group] for group in groups])
+    for total, group in zip(totals, groups, strict=True):
+        oracle.assert_near(total.cpu(), torch.cat(group).double().sum(0), oracle.TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpp", "triton"])
