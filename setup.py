@@ -33,6 +33,7 @@ if platform.machine() in ("x86_64", "AMD64"):
     LEVELS["avx2"] = "-DPYFACT_LANES=8 -mavx2 -mfma -mf16c"
     LEVELS["avx512"] = "-DPYFACT_LANES=16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
     LEVELS["avx512_bf16"] = LEVELS["avx512"] + " -mavx512bf16"
+    LEVELS["amx"] = LEVELS["avx512_bf16"] + " -mamx-tile -mamx-bf16"
 
 
 def escape(path: Path) -> str:

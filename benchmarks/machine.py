@@ -12,8 +12,9 @@ from pyfact.backends import processor
 from pyfact.info import versions
 
 RESULTS = Path(__file__).parent / "results"
-# Virtual machines call all of these "AMD EPYC". By family, and whether it has AVX-512.
+# Virtual machines call all of these "AMD EPYC", or "Intel Xeon". By family, and whether it has AVX-512.
 AMD_CORES = {("25", False): "Zen 3", ("25", True): "Zen 4", ("26", True): "Zen 5"}
+INTEL_CORES = {"85": "Skylake", "106": "Ice Lake", "143": "Sapphire Rapids", "207": "Emerald Rapids"}  # by model
 
 
 class Machine(TypedDict):
@@ -36,8 +37,11 @@ def device_name() -> str:
     if _cpuinfo("vendor_id") == "AuthenticAMD":
         unnamed = f"family {family} model {_cpuinfo('model')}"
         name = "AMD " + AMD_CORES.get((family, "avx512f" in _cpuinfo("flags")), unnamed)
+    elif _cpuinfo("vendor_id") == "GenuineIntel" and family == "6":
+        name = "Intel " + INTEL_CORES.get(_cpuinfo("model"), f"model {_cpuinfo('model')}")
+    bf16 = " with AMX" if "amx_bf16" in _cpuinfo("flags") else " with bf16" * processor.is_native(torch.bfloat16)
     instructions = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
-    return f"{name} ({instructions}{' with bf16' * processor.is_native(torch.bfloat16)})"
+    return f"{name} ({instructions}{bf16})"
 
 
 def results_name() -> str:

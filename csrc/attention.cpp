@@ -7,7 +7,8 @@
 namespace pyfact::PYFACT_LEVEL {
 namespace {
 
-constexpr Index kTileRows = 48;
+template <bool Pairs>
+constexpr Index kTileRows = kOnAmx<Pairs> ? 64 : 48;
 
 struct Shape {
   Index tokens, keys, width;  // of a sample's queries, its keys, and a head
@@ -67,7 +68,8 @@ float exponentiate(float* scores, Index count, Index padded, float scale, const 
 template <bool Pairs>
 class Operand {
  public:
-  Operand(Index stride, int threads) : stride_(stride), along_(kTileRows * stride, threads), down_(Pairs * kTileRows * stride, threads) {}
+  Operand(Index stride, int threads)
+      : stride_(stride), along_(kTileRows<Pairs> * stride, threads), down_(Pairs * kTileRows<Pairs> * stride, threads) {}
 
   Left along(Index thread, const Matrix& tile) const {
     if (is_ready(tile)) return {floats_of(tile), stride_};
@@ -79,10 +81,17 @@ class Operand {
   const float* down(Index thread, const Matrix& tile) const {
     if (!Pairs) return is_ready(tile) ? floats_of(tile) : along_[thread];
     const Matrix columns = transposed(tile);
-    for (Index word = 0; word < words_in<Pairs>(tile.rows); ++word)
+    for (Index word = 0; word < padded_words<Pairs>(tile.rows); ++word)
       for (Index i = 0; i < tile.columns; i += kLanes)
-        store(down_[thread] + word * stride_ + i, words_across<Pairs>(columns, i, word));
+        store(down_[thread] + word * stride_ + i, 2 * word < tile.rows ? words_across<Pairs>(columns, i, word) : Vec{});
     return down_[thread];
+  }
+
+  // The tile's transpose, as a left operand.
+  Left turned(Index thread, const Matrix& tile) const {
+    if (!kOnAmx<Pairs>) return {down(thread, tile), 1, stride_};
+    pack_left<Pairs>(transposed(tile), down_[thread], kTileRows<Pairs> / 2);
+    return {down_[thread], kTileRows<Pairs> / 2};
   }
 
  private:
@@ -102,18 +111,19 @@ int threads_for(const Attention& a, const Shape& s, Index tasks, int threads) {
 template <bool Pairs>
 void forward(const Attention& a, Matrix out, int threads) {
   const Shape s(a);
-  const Index tiles = ceil_div(a.queries, kTileRows), tasks = a.batch * a.heads * tiles, width_words = words_in<Pairs>(s.width);
+  const Index tiles = ceil_div(a.queries, kTileRows<Pairs>), tasks = a.batch * a.heads * tiles, width_words = words_in<Pairs>(s.width);
   threads = threads_for(a, s, tasks, threads);
-  const Buffer packed_keys(packed_size(s.width, s.keys), threads), packed_values(packed_size(s.keys, s.width), threads);
-  const Buffer score_tiles(kTileRows * s.key_stride, threads), row_tiles(kTileRows * s.width_stride, threads);
+  const Buffer packed_keys(packed_size(padded_words<Pairs>(s.width), s.keys), threads);
+  const Buffer packed_values(packed_size(padded_words<Pairs>(s.keys), s.width), threads);
+  const Buffer score_tiles(kTileRows<Pairs> * s.key_stride, threads), row_tiles(kTileRows<Pairs> * s.width_stride, threads);
   const Operand<Pairs> q(s.width_stride, threads), shares(s.key_stride, threads);
 
   parallel(tasks, threads, [&](Index thread, Index begin, Index end) {
-    float *scores = score_tiles[thread], *tile = row_tiles[thread], normalizers[kTileRows];
+    float *scores = score_tiles[thread], *tile = row_tiles[thread], normalizers[kTileRows<Pairs>];
     Right keys{}, values{};
     for (Index task = begin; task < end; ++task) {
       const Head head(a, task / tiles);
-      const Index query = task % tiles * kTileRows, rows = min(kTileRows, a.queries - query);
+      const Index query = task % tiles * kTileRows<Pairs>, rows = min(kTileRows<Pairs>, a.queries - query);
       if (task == begin || query == 0) {
         keys = pack_right<Pairs>(head.of(a.k, 0, s.keys), packed_keys[thread]);
         values = pack_right<Pairs>(transposed(head.of(a.v, 0, s.keys)), packed_values[thread]);
@@ -158,13 +168,14 @@ void backward(const Attention& a, const AttentionBackward& io, int threads) {
   const Shape s(a);
   threads = threads_for(a, s, a.batch * a.heads, threads);
   const Index key_rows = s.keys * s.width_stride, width_words = words_in<Pairs>(s.width);
-  const Buffer packed_keys(packed_size(s.width, s.keys), threads), packed_values(packed_size(s.width, s.keys), threads);
-  const Buffer plain_keys(packed_size(s.keys, s.width), threads), key_sums(2 * key_rows, threads);
-  const Buffer score_tiles(2 * kTileRows * s.key_stride, threads), row_tiles(kTileRows * s.width_stride, threads);
+  const Index by_width = packed_size(padded_words<Pairs>(s.width), s.keys);
+  const Buffer packed_keys(by_width, threads), packed_values(by_width, threads);
+  const Buffer plain_keys(packed_size(padded_words<Pairs>(s.keys), s.width), threads), key_sums(2 * key_rows, threads);
+  const Buffer score_tiles(2 * kTileRows<Pairs> * s.key_stride, threads), row_tiles(kTileRows<Pairs> * s.width_stride, threads);
   const Operand<Pairs> q(s.width_stride, threads), dout(s.width_stride, threads), by_key(s.key_stride, threads);
 
   parallel(a.batch * a.heads, threads, [&](Index thread, Index begin, Index end) {
-    float *shares = score_tiles[thread], *dscores = shares + kTileRows * s.key_stride;
+    float *shares = score_tiles[thread], *dscores = shares + kTileRows<Pairs> * s.key_stride;
     float *dq = row_tiles[thread], *dk = key_sums[thread], *dv = dk + key_rows;
     for (Index index = begin; index < end; ++index) {
       const Head head(a, index);
@@ -172,8 +183,8 @@ void backward(const Attention& a, const AttentionBackward& io, int threads) {
       const Right values = pack_right<Pairs>(head.of(a.v, 0, s.keys), packed_values[thread]);
       const Right keys_by_row = pack_right<Pairs>(transposed(head.of(a.k, 0, s.keys)), plain_keys[thread]);
       std::memset(dk, 0, 2 * key_rows * sizeof(float));
-      for (Index query = 0; query < a.queries; query += kTileRows) {
-        const Index rows = min(kTileRows, a.queries - query), row_words = words_in<Pairs>(rows);
+      for (Index query = 0; query < a.queries; query += kTileRows<Pairs>) {
+        const Index rows = min(kTileRows<Pairs>, a.queries - query), row_words = words_in<Pairs>(rows);
         const Index seen = head.visible(query + rows, s.keys), padded = round_up(seen, kLanes);
         const Matrix q_rows = head.of(a.q, query, rows), dout_rows = head.of(io.dout, query, rows);
         multiply<Pairs>(rows, padded, width_words, q.along(thread, q_rows), keys, {shares, s.key_stride});
@@ -184,9 +195,9 @@ void backward(const Attention& a, const AttentionBackward& io, int threads) {
         // dQ = dS K;  dK += dS^T Q;  dV += P^T dO.  The scales follow when they are written.
         const Matrix ds = matrix_of(dscores, rows, padded, s.key_stride), p = matrix_of(shares, rows, padded, s.key_stride);
         multiply<Pairs>(rows, s.width_stride, words_in<Pairs>(seen), by_key.along(thread, ds), keys_by_row, {dq, s.width_stride});
-        multiply<Pairs>(seen, s.width_stride, row_words, {by_key.down(thread, ds), 1, s.key_stride},
+        multiply<Pairs>(seen, s.width_stride, row_words, by_key.turned(thread, ds),
                         {q.down(thread, q_rows), s.width_stride}, {dk, s.width_stride, true});
-        multiply<Pairs>(seen, s.width_stride, row_words, {by_key.down(thread, p), 1, s.key_stride},
+        multiply<Pairs>(seen, s.width_stride, row_words, by_key.turned(thread, p),
                         {dout.down(thread, dout_rows), s.width_stride}, {dv, s.width_stride, true});
         copy(matrix_of(dq, rows, s.width, s.width_stride), head.of(io.dq, query, rows), a.scale * a.keep_scale);
       }

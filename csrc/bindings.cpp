@@ -1,6 +1,9 @@
 // Python's view of the kernels. Its records are the named tuples of pyfact/backends/extension.py, field for field.
 #include "arguments.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 namespace py = pybind11;
 using namespace pyfact;
 
@@ -19,6 +22,16 @@ using AttentionArguments = std::tuple<Described, Described, Described, Index, In
                                       std::optional<MaskArguments>, Described, float>;
 using PfaArguments = std::tuple<Index, Described, Described, Described, Described, float, bool, Described>;
 
+// Linux lends the tile registers only to a process that asks, and refuses where the CPU has none.
+[[maybe_unused]] bool amx_is_granted() {
+#ifdef SYS_arch_prctl
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 std::vector<std::pair<std::string, const Kernels*>> find_levels() {
   std::vector<std::pair<std::string, const Kernels*>> found{{"portable", &portable::kernels}};
 #ifdef __x86_64__
@@ -28,7 +41,9 @@ std::vector<std::pair<std::string, const Kernels*>> find_levels() {
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw"))
     return found;
   found.emplace_back("avx512", &avx512::kernels);
-  if (__builtin_cpu_supports("avx512bf16")) found.emplace_back("avx512_bf16", &avx512_bf16::kernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return found;
+  found.emplace_back("avx512_bf16", &avx512_bf16::kernels);
+  if (amx_is_granted()) found.emplace_back("amx", &amx::kernels);
 #endif
   return found;
 }

@@ -10,7 +10,6 @@ namespace {
 
 constexpr Index kSliceWords = 1024;             // of one term, packed at a time
 constexpr Index kPassWords = kSliceWords + 128;  // leaves room for a low-rank term beside a whole slice
-constexpr Index kMostSlices = 8;                // in one pass
 constexpr Index kChunkRows = 2048;              // bounds the scratch memory
 constexpr Index kWidest = 768;                  // columns at a time: a strip of their sums stays in L1
 constexpr Index kFewRows = 8;                   // up to here, packing a weight costs more than it saves
@@ -99,20 +98,20 @@ class Chunk {
   void run() {
     stage_left_operands();
     const Index panels = ceil_div(g_.out.columns, kPanel), across = threads_across(panels), down = threads_ / across;
-    const Index height = round_up(ceil_div(rows_.size(), down), kStrip);
+    const Index height = round_up(ceil_div(rows_.size(), down), kStripRows<Pairs>);
     Index deepest = 1, most_terms = 0;
     for (Index column = 0; column < g_.out.columns; column = next_cut(g_, column, g_.out.columns)) {
       Index words = 0, terms = 0;
       for (Index index = 0; index < g_.term_count; ++index)
-        if (covers(g_.terms[index], column)) words += words_of(g_.terms[index]), ++terms;
+        if (covers(g_.terms[index], column)) words += padded_words<Pairs>(g_.terms[index].a.columns), ++terms;
       deepest = max(deepest, words), most_terms = max(most_terms, terms);
     }
-    const bool few = takes_dot_products(), one_pass = deepest <= kPassWords && 2 * most_terms <= kMostSlices;
+    const bool few = takes_dot_products(), one_pass = deepest <= kPassWords && 2 * most_terms <= kMostProducts;
     const Index depth = min(deepest, kPassWords);
     const Index fitting = packing_budget_words() / (one_pass ? depth : kSliceWords) / kPanel * kPanel;
     const Index widest = min(min(max(fitting, kPanel), kWidest), ceil_div(panels, across) * kPanel);
     const Buffer packed(few ? 0 : depth * widest, threads_);
-    const Buffer sums((few || !one_pass ? height : kStrip) * widest, threads_);
+    const Buffer sums((few || !one_pass ? height : kStripRows<Pairs>) * widest, threads_);
 
     parallel(threads_, threads_, [&](Index, Index first, Index last) {
       for (Index share = first; share < last; ++share) {
@@ -227,36 +226,32 @@ class Chunk {
     Slice next = settle({0, 0}, columns.begin);
     for (bool first = true, last = false; !last; first = false) {
       // A pass takes as many slices as fit in the packing buffer.
-      Left lefts[kMostSlices];
-      Right rights[kMostSlices];
-      Index depths[kMostSlices], count = 0, used = 0;
-      while (next.term < g_.term_count && count < kMostSlices) {
+      Product slices[kMostProducts];
+      Index count = 0, used = 0;
+      while (next.term < g_.term_count && count < kMostProducts) {
         const Term& term = g_.terms[next.term];
-        const Index words = min(even_share(words_of(term), kSliceWords), words_of(term) - next.word);
+        const Index words = min(even_share(words_of(term), kSliceWords, kStepWords<Pairs>), words_of(term) - next.word);
         if (used + words > kPassWords) break;
         const Index inner = next.word << Pairs, entries = min(words << Pairs, term.b.rows - inner);
         const Matrix weights = part_of(transposed(term.b), columns.begin - term.column, width, inner, entries);
-        rights[count] = pack_right<Pairs>(weights, packed + packed_size(used, width));
-        lefts[count] = left_of(next.term, rows.begin);
-        lefts[count].data += next.word;
-        depths[count++] = words;
-        used += words;
+        const Left a = left_of(next.term, rows.begin);
+        const Right b = pack_right<Pairs>(weights, packed + packed_size(used, width));
+        slices[count++] = {{a.data + next.word, a.row_stride}, b, words};
+        used += padded_words<Pairs>(entries);
         next = settle({next.term, next.word + words}, columns.begin);
       }
       last = next.term == g_.term_count;
 
-      for (Index row = rows.begin; row < rows.end; row += kStrip) {
-        const Range strip{row, min(row + kStrip, rows.end)};
+      for (Index row = rows.begin; row < rows.end; row += kStripRows<Pairs>) {
+        const Range strip{row, min(row + kStripRows<Pairs>, rows.end)};
         float* target = first && last ? sums : sums + (row - rows.begin) * stride;
         for (Index i = strip.begin; last && i < strip.end; ++i) {
           row_of(g_.out, i, columns.begin).prefetch(width);
           row_of(g_.residual, i, columns.begin).prefetch(width);
         }
         if (!count) std::memset(target, 0, strip.size() * stride * sizeof(float));
-        for (Index s = 0; s < count; ++s) {
-          const Left a{lefts[s].data + (row - rows.begin) * lefts[s].row_stride, lefts[s].row_stride};
-          multiply<Pairs>(strip.size(), stride, depths[s], a, rights[s], {target, stride, !first || s > 0});
-        }
+        multiply<Pairs>(strip.size(), stride, slices, count, {target, stride, !first});
+        for (Index s = 0; s < count; ++s) slices[s].a.data += strip.size() * slices[s].a.row_stride;
         if (last) finish(g_, strip, columns, target, stride);
       }
     }

@@ -2,14 +2,19 @@
 // An operand is given as [outer, inner]: a left one as it is, and a right one transposed.
 #pragma once
 
+#include "amx.h"
 #include "matrix.h"
-#include "tile.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
 template <bool Pairs>
 constexpr Index words_in(Index inner) {
   return Pairs ? ceil_div(inner, 2) : inner;
+}
+
+template <bool Pairs>
+constexpr Index padded_words(Index inner) {
+  return round_up(words_in<Pairs>(inner), kStepWords<Pairs>);
 }
 
 inline bool inner_is_contiguous(const Matrix& m) { return m.column_stride == 1 || m.columns == 1; }
@@ -39,6 +44,14 @@ PYFACT_INLINE Vec words_across(const Matrix& m, Index outer, Index word) {
   return (Vec)(2 * word + 1 < m.columns ? half(2 * word) | half(2 * word + 1) << 16 : half(2 * word));
 }
 
+// The same for a whole panel of bf16, the usual case, without a branch.
+PYFACT_INLINE void pair_panel(const char* even, const char* odd, float* out) {
+  PYFACT_EACH(j, kPanelVectors) {
+    const auto half = [=](const char* row) { return widen(load_bytes<Halves>(row + j * sizeof(Halves), sizeof(Halves))); };
+    store(out + j * kLanes, (Vec)(half(even) | half(odd) << 16));
+  }
+}
+
 // As rows of `stride` words, which must be whole vectors.
 template <bool Pairs>
 void pack_left(const Matrix m, float* out, Index stride) {
@@ -65,17 +78,19 @@ inline Right packed_right(const float* data, Index words, Index columns) {
   return {data, panel_width(columns), words * panel_width(columns)};
 }
 
-// As contiguous panels, padded with zeros to whole vectors.
+// As contiguous panels, padded with zeros to whole vectors and whole steps.
 template <bool Pairs = false>
 Right pack_right(const Matrix m, float* out) {
-  const Index words = words_in<Pairs>(m.columns), width = panel_width(m.rows);
-  const auto place = [&](Index outer) { return out + outer / kPanel * words * width + outer % kPanel; };
+  const Index words = words_in<Pairs>(m.columns), padded = padded_words<Pairs>(m.columns), width = panel_width(m.rows);
+  const auto place = [&](Index outer) { return out + outer / kPanel * padded * width + outer % kPanel; };
   if (inner_is_contiguous(m)) {
     for (Index outer = 0; outer < m.rows; outer += kLanes)
       for (Index word = 0; word < words; word += kLanes) {
         Vec square[kLanes];
         PYFACT_EACH(i, kLanes)
         square[i] = outer + i < m.rows ? words_along<Pairs>(row_of(m, outer + i), word, m.columns) : Vec{};
+        if (kOnAmx<Pairs>)  // whose products are so quick that reading the weight shows
+          PYFACT_EACH(i, kLanes) row_of(m, outer + kLanes + i, word << Pairs).prefetch(1);
         transpose(square);
         PYFACT_EACH(i, kLanes) if (word + i < words) store(place(outer) + (word + i) * width, square[i]);
       }
@@ -84,11 +99,17 @@ Right pack_right(const Matrix m, float* out) {
     for (Index word = 0; word < words; ++word) {
       for (Index inner = (word + kAhead) << Pairs; inner < min(m.columns, (word + kAhead + 1) << Pairs); ++inner)
         row_of(m, 0, inner).prefetch(m.rows);
-      for (Index outer = 0; outer < m.rows; outer += kLanes)
+      Index outer = 0;
+      if (Pairs && m.type == Type::bf16 && 2 * word + 1 < m.columns)
+        for (const Row even = row_of(m, 0, 2 * word), odd = row_of(m, 0, 2 * word + 1); outer + kPanel <= m.rows; outer += kPanel)
+          pair_panel(even.data + 2 * outer, odd.data + 2 * outer, place(outer) + word * width);
+      for (; outer < m.rows; outer += kLanes)
         store(place(outer) + word * width, words_across<Pairs>(m, outer, word));
     }
   }
-  return packed_right(out, words, m.rows);
+  for (Index word = words; word < padded; ++word)
+    for (Index outer = 0; outer < m.rows; outer += kLanes) store(place(outer) + word * width, Vec{});
+  return packed_right(out, padded, m.rows);
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

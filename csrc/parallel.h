@@ -48,12 +48,15 @@ inline int threads_for(Index floats, int threads) { return int(min(threads, 1 + 
 // Calls body(thread, begin, end) on one contiguous share of [0, count) per thread.
 template <class Body>
 void parallel(Index count, int threads, Body body) {
-  if (threads == 1) return body(0, 0, count);
-#pragma omp parallel num_threads(threads)
-  {
-    Index team = omp_get_num_threads(), thread = omp_get_thread_num();
+  const auto take_share = [&](Index thread, Index team) {
     body(thread, count * thread / team, count * (thread + 1) / team);
-  }
+#ifdef __AMX_BF16__
+    _tile_release();  // or every later context switch saves 8 KB of registers
+#endif
+  };
+  if (threads == 1) return take_share(0, 1);
+#pragma omp parallel num_threads(threads)
+  take_share(omp_get_thread_num(), omp_get_num_threads());
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

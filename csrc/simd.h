@@ -78,16 +78,18 @@ PYFACT_INLINE void store_bytes(void* p, Vector v, Index bytes) {
 // Lanes past `n` read as zero and are not written.
 PYFACT_INLINE Vec load(const float* p, Index n = kLanes) {
 #ifdef PYFACT_AVX512
-  if (n < kLanes) return _mm512_maskz_loadu_ps((1u << n) - 1, p);
-#endif
+  return n < kLanes ? _mm512_maskz_loadu_ps((1u << n) - 1, p) : _mm512_loadu_ps(p);
+#else
   return load_bytes<Vec>(p, n * sizeof(float));
+#endif
 }
 
 PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
 #ifdef PYFACT_AVX512
-  if (n < kLanes) return _mm512_mask_storeu_ps(p, (1u << n) - 1, v);
-#endif
+  n < kLanes ? _mm512_mask_storeu_ps(p, (1u << n) - 1, v) : _mm512_storeu_ps(p, v);
+#else
   store_bytes(p, v, n * sizeof(float));
+#endif
 }
 
 // A store that bypasses the caches, where the CPU has one. `p` must be aligned to a vector; finish with `drain`.

@@ -16,6 +16,20 @@ constexpr bool kHasPairs = true;
 constexpr bool kHasPairs = false;
 #endif
 
+#ifdef __AMX_BF16__
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+
+// Where `multiply` is that of amx.h, it takes taller strips, and 16 words at a time.
+template <bool Pairs>
+constexpr bool kOnAmx = Pairs && kHasAmx;
+template <bool Pairs>
+constexpr Index kStripRows = kOnAmx<Pairs> ? 32 : kStrip;
+template <bool Pairs>
+constexpr Index kStepWords = kOnAmx<Pairs> ? 16 : 1;
+
 template <bool Pairs>
 PYFACT_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #ifdef __AVX512BF16__
@@ -35,6 +49,14 @@ struct Right {
   const float* data;
   Index inner_stride, panel_stride = kPanel;
 };
+
+struct Product {
+  Left a;
+  Right b;
+  Index inner;
+};
+
+constexpr Index kMostProducts = 8;  // in one sum
 
 struct Target {
   float* data;
@@ -81,11 +103,20 @@ PYFACT_INLINE void panel(Index rows, Index columns, Index inner, Left a, Right b
   strips(micro_kernel<Pairs, 1, Vectors>, 1);
 }
 
-// c = a b, or c += a b
+// Sets c to the sum of one or more products, or adds that to it.
+template <bool Pairs>
+void multiply(Index rows, Index columns, const Product* products, Index count, Target c) {
+  for (Index i = 0; i < count; ++i, c.add = true) {
+    auto [a, b, inner] = products[i];
+    for (Index column = 0; column < columns; column += kPanel, b.data += b.panel_stride)
+      panel<Pairs, kPanelVectors>(rows, min(columns - column, kPanel), inner, a, b, {c.data + column, c.stride, c.add});
+  }
+}
+
 template <bool Pairs = false>
 void multiply(Index rows, Index columns, Index inner, Left a, Right b, Target c) {
-  for (; columns > 0; columns -= kPanel, b.data += b.panel_stride, c.data += kPanel)
-    panel<Pairs, kPanelVectors>(rows, min(columns, kPanel), inner, a, b, c);
+  const Product product{a, b, inner};
+  multiply<Pairs>(rows, columns, &product, 1, c);
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from scratch_copy import build, python, scratch_copy
 
+from pyfact.backends.cpp import LEVELS
+
 
 class Bug(NamedTuple):
     file: str
@@ -48,7 +50,7 @@ TRITON = [
     Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
 ]
 CPP = [
-    Bug("csrc/gemm.cpp", "!first || s > 0", "s > 0", GEMM, "passes"),
+    Bug("csrc/gemm.cpp", "{target, stride, !first}", "{target, stride, false}", GEMM, "passes"),
     Bug("csrc/gemm.cpp", "if (whole < words) step(", "if (whole > words) step(", GEMM, "row"),
     Bug("csrc/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
     Bug("csrc/linear.cpp", "    scale_and_drop(u, row, g);\n", "", CALLS, "epilogue and cpp"),
@@ -64,19 +66,27 @@ CPP = [
     Bug("csrc/simd.h", "h, h + 4, h + 1, h + 5", "h, h + 4, h + 1, h + 4", GEMM, "portable"),
     Bug("csrc/matrix.h", "0xfff + (size >> 13 & 1)", "0xfff", GEMM, "round and portable"),
 ]
+AMX = [
+    Bug("csrc/amx.h", "row_stride, words));", "row_stride));", GEMM, "amx"),
+    Bug("csrc/amx.h", "_tile_dpbf16ps(3, 5, 7)", "_tile_dpbf16ps(3, 5, 6)", GEMM, "amx"),
+    Bug("csrc/pack.h", "word < padded; ++word", "word < words; ++word", GEMM, "amx"),
+]
 TESTS_FAILED = 1
 
 if __name__ == "__main__":
     missed = 0
     with scratch_copy() as copy:
-        for bug in TRITON + CPP:
+        for bug in TRITON + CPP + AMX:
             if sys.argv[1:] and not bug.file.startswith(tuple(sys.argv[1:])):
+                continue
+            if bug in AMX and "amx" not in LEVELS:
+                print(f"not run, as this CPU has no AMX  {bug.file}: {bug.right.strip()}")
                 continue
             source = (copy / bug.file).read_text()
             if source.count(bug.right) != 1:
                 sys.exit(f"{bug.file} no longer has exactly one {bug.right!r}")
             (copy / bug.file).write_text(source.replace(bug.right, bug.wrong))
-            if bug in CPP:
+            if bug not in TRITON:
                 build(copy, "-O0")
             pytest = "-m", "pytest", "-x", f"tests/{bug.test_file}.py", "-k", bug.tests
             caught = python(copy, *pytest, quiet=True) == TESTS_FAILED

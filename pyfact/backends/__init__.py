@@ -18,7 +18,7 @@ VARIANTS = {
     "auto": (),
     "reference": (),
     "triton": ("fused", "cublas"),
-    "cpp": ("portable", "avx2", "avx512", "avx512_bf16", "library"),
+    "cpp": ("portable", "avx2", "avx512", "avx512_bf16", "amx", "library"),
 }
 
 

@@ -45,7 +45,9 @@ def own_gemm_is_faster(dtype: torch.dtype) -> bool:
     """By the table in docs/kernels.md. A CPU on which ours was never timed gets the library's."""
     if not processor.is_native(dtype):
         return True
-    if "avx512" in LEVELS:  # an Intel CPU that multiplies half precision may have AMX, which only the library uses
+    if dtype == torch.bfloat16 and "amx" in LEVELS:
+        return True
+    if "avx512" in LEVELS:
         return dtype == torch.float32 or kernels.cpu_kind() == "amd"
     return kernels.cpu_kind() == "zen1"
 

@@ -26,7 +26,8 @@ def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
 
 def test_the_level_in_use_is_the_widest_that_torch_sees():
     widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    assert backends.load("cpp").level == widest + "_bf16" * processor.is_native(torch.bfloat16)
+    widest += "_bf16" * processor.is_native(torch.bfloat16)
+    assert backends.load("cpp").level == ("amx" if torch.cpu._init_amx() else widest)
 
 
 @pytest.mark.parametrize("backend, calls_torch", [("cpp:library", True), ("cpp:portable", False)])

@@ -12,6 +12,8 @@ SHAPES = {  # rows, inner, columns
     "one row": (1, 771, 203),
     "dot products": (7, 131, 70),
     "the first packed height": (9, 64, 65),
+    "a register's height": (16, 96, 48),
+    "a strip, a register and a row": (49, 62, 80),
     "several passes": (20, 4701, 70),
     "several chunks": (4201, 9, 33),
     "several panels": (13, 40, 2500),
@@ -37,6 +39,16 @@ def test_every_layout(shape, dtype, backend, threads):
         for right in (b, b.T.contiguous().T, b.float(), b.float().T.contiguous().T):
             actual = product(backend, left, right, dtype, torch.float32)
             assert_near(actual, a.double() @ b.double(), TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
+def test_nans_beside_an_operand_or_left_in_scratch_memory_stay_out(backend):
+    a, b = (torch.full(shape, torch.nan, dtype=torch.bfloat16) for shape in ((40, 64), (64, 70)))
+    for _ in range(5):  # the allocator soon hands the same memory back
+        product(backend, a, b, torch.bfloat16)
+        a[:, :34], b[:34] = random(40, 34), random(34, 70)
+        actual = product(backend, a[:, :34], b[:34], torch.bfloat16, torch.float32)
+        assert_near(actual, a[:, :34].double() @ b[:34].double(), TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize("backend", CPU_LEVELS[:-1])

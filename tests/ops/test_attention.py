@@ -14,6 +14,7 @@ EVERYWHERE = pytest.mark.parametrize(
         *((backend, torch.float32) for backend in ("reference", *CPU_LEVELS[:-1])),
         ("cpp:portable", torch.bfloat16),
         ("cpp:avx512_bf16", torch.bfloat16),
+        ("cpp:amx", torch.bfloat16),
         ("cpp:portable", torch.float16),
     ],
 )
