@@ -98,7 +98,8 @@ def _errors(results: Results, expected: Results) -> list[float]:
     torch.manual_seed(0)
     actual = results()
     torch.manual_seed(0)
-    return [float((a.float() - e.float()).norm() / e.float().norm()) for a, e in zip(actual, expected(), strict=False)]
+    pairs = zip(actual, expected(), strict=False)
+    return [((a.float() - e.float()).norm() / e.float().norm()).item() for a, e in pairs]
 
 
 def check(rivals: dict[str, Rival], setup: Setup) -> None:

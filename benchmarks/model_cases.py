@@ -1,5 +1,6 @@
 """Whole training steps, and caption scoring. Weights are random, so that nothing is downloaded."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -165,18 +166,40 @@ def _blip(setup: Setup, cls: type[nn.Module], layers: int = 12) -> nn.Module:
     return _frozen(setup, cls(hf.BlipConfig(text_config=sizes, vision_config=vision)))
 
 
+def _has_relu_tie(eager: nn.Module, run: Callable[[], object]) -> bool:
+    """A ReLU input within rounding of zero has two right gradients, and among a few rows the choice shows."""
+    margins = []
+
+    def note(adapter: EagerAdapter, args: tuple[Tensor, ...]) -> None:
+        inputs = F.linear(args[0], adapter.down.weight)
+        margins.append(float(inputs.abs().min() / inputs.std()))
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in eager.modules():
+            if isinstance(module, EagerAdapter):
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        run()
+    return min(margins) < 5e-6
+
+
 def blip_step(setup: Setup) -> dict[str, Rival]:
     base, batch = _blip(setup, hf.BlipForQuestionAnswering), 2 if setup.tiny else setup.batch // 2
     size = base.config.vision_config.image_size
     pixels, ids = setup.random(batch, 3, size, size), torch.randint(1000, 2000, (batch, 16), device=setup.device)
 
-    def loss(model: nn.Module) -> Tensor:
-        image = model.vision_model(pixels)[0]
+    def text_loss(model: nn.Module, image: Tensor) -> Tensor:
         question = model.text_encoder(ids, encoder_hidden_states=image)[0]
         return model.text_decoder(ids[:, :4], encoder_hidden_states=question, labels=ids[:, :4]).loss
 
+    def loss(model: nn.Module) -> Tensor:
+        return text_loss(model, model.vision_model(pixels)[0])
+
     config = pyfact.UniAdapterConfig(16 if setup.tiny else 512)
     eager = _adapted(base, config, eager=True)
+    if setup.precision == "fp32":
+        image = eager.vision_model(pixels)[0].detach()
+        while _has_relu_tie(eager, lambda: text_loss(eager, image)):
+            ids.random_(1000, 2000)
     standard = _standard(setup, eager, loss)
     embeddings = ["vision_model.embeddings", "text_encoder.embeddings", "text_decoder.bert.embeddings"]
     return {
