@@ -13,8 +13,7 @@ def main() -> None:
     for page, goals, machines in (("performance.md", targets.CPU, cpus), ("gpu.md", targets.H100, gpus)):
         fill(page, "targets", targets.section(goals, machines))
         fill(page, "figures", "\n\n".join(map(speed.section, machines)))
-    if gpus or cpus:
-        speed.plot((gpus or cpus)[-1])
+    speed.plot(gpus + cpus)
     fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
     files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
     accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))

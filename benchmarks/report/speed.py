@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from ..results import FLOOR, LIMIT, OURS, Result, Speeds, ratio, saved_ratio
 from .page import DOCS, hardware, table
@@ -113,18 +113,29 @@ def section(speeds: Speeds) -> str:
     return "\n\n".join([f"### {speeds['device']}", f"{hardware(speeds)}.", *filled])
 
 
-def plot(speeds: Speeds) -> None:
-    steps = [case for name, case in speeds["cases"].items() if name in ("step-vit-fp32", "step-vit-bf16")]
-    if not steps:
-        return
+def _plot_row(row: SubFigure, device: str, steps: Sequence[Result]) -> None:
     panels = {f"Step time, {step['tags']['precision']}": [ratio(step, name) for name in COLOURS] for step in steps}
     panels["Activations saved"] = [saved_ratio(steps[0], name) for name in COLOURS]
-    figure = Figure(figsize=(9, 2.3), layout="constrained")
-    for axes, (title, values) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
+    for axes, (title, values) in zip(row.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         bars = axes.barh([RIVALS[name] for name in COLOURS], values, color=list(COLOURS.values()))
         axes.bar_label(bars, fmt="%.2f×", padding=3, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0})
         axes.axvline(1, color="black", linewidth=1, linestyle=":")
         axes.set(title=title, xlabel="multiple of the frozen model's", xlim=(0, 1.25 * max(values)), ylim=(3.6, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"{steps[0]['tags']['model']}, on {speeds['device']}", fontsize=10)
+    row.suptitle(f"{steps[0]['tags']['model']}, on {device}", fontsize=10)
+
+
+def plot(machines: Sequence[Speeds]) -> None:
+    """A row for each machine that has timed the step."""
+    plotted = "step-vit-fp32", "step-vit-bf16"
+    rows = {
+        speeds["device"]: steps
+        for speeds in machines
+        if (steps := [speeds["cases"][name] for name in plotted if name in speeds["cases"]])
+    }
+    if not rows:
+        return
+    figure = Figure(figsize=(9, 2.3 * len(rows)), layout="constrained")
+    for row, (device, steps) in zip(figure.subfigures(len(rows), squeeze=False).flat, rows.items(), strict=True):
+        _plot_row(row, device, steps)
     figure.savefig(DOCS / "speed.png", dpi=110)
