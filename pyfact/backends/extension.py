@@ -14,7 +14,7 @@ BUILD_ERROR = Path(__file__).parents[1] / "build_error.txt"
 
 
 def _why_missing(error: ImportError) -> str:
-    advice = "reinstall with a C++17 compiler that has OpenMP"
+    advice = "reinstall with OpenMP and GCC 11 or clang 12, or newer"
     if not BUILD_ERROR.exists():
         return f"the extension is not built ({error}); {advice}"
     lines = BUILD_ERROR.read_text(errors="replace").splitlines()
