@@ -99,4 +99,4 @@ def bottleneck_tiles(dtype: torch.dtype, width: int, bottleneck: int, activation
         return Tiles(32, n, 32, 8, 2) if n <= 64 else None
     if n <= 128:
         return Tiles(64, n, 64, 4, 3)
-    return Tiles(64, n, 32, 8, 3) if n <= 256 and activation == "relu" else None
+    return Tiles(64, n, 64, 8, 2) if n <= 256 and activation == "relu" else None

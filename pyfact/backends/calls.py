@@ -121,9 +121,9 @@ class LinearState(NamedTuple):
         rows, (t_width, h_width) = rows_in(call.x), narrow_widths(call)
         has_t, _, has_keep, has_stats = state_in_use(call)
         return LinearState(
-            call.x.new_empty((rows, t_width * has_t), dtype=call.dtype),
+            call.x.new_empty((rows, t_width if has_t else 0), dtype=call.dtype),
             call.x.new_empty((rows, h_width), dtype=call.dtype),
-            call.x.new_empty((rows, h_width * has_keep), dtype=torch.bool),
+            call.x.new_empty((rows, h_width if has_keep else 0), dtype=torch.bool),
             call.x.new_empty((rows, 2 * has_stats), dtype=sum_dtype(call.dtype)),
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -36,9 +37,11 @@ class PreNorm:
     inside_mlp: tuple[str, ...] = ()  # between the activation and the down-projection
     mlp_tail: tuple[str, ...] = ()
     convention: str = "plain"  # how the block takes a mask: "transformers", "timm", or not at all ("plain", "explicit")
+    projection_order: str = "qkv"  # in which the attention calls them, and so draws their dropout masks
 
     def __post_init__(self) -> None:
         checks.check_choice("convention", self.convention, ("plain", "explicit", "transformers", "timm"))
+        checks.check_choice("projection_order", self.projection_order, tuple(map("".join, permutations("qkv"))))
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ _DINOV2_LAYOUT_5_17 = replace(
     activation="mlp.activation",
     attention_tail=("attention.output.dropout",),
     convention="plain",
+    projection_order="kvq",
 )
 _DINOV2_MLPS: list[tuple[Linears, str | None]] = [  # with the activation, if it is not the layout's
     (MLP, None),

@@ -108,7 +108,7 @@ def test_make_gpu_rehearsal(tmp_path):
     assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 8
     (results,) = (tmp_path / "benchmarks" / "results").iterdir()
     assert next(iter(json.loads(results.read_bytes())["cases"])) == "first-look"
-    assert [line for line in done.stdout.splitlines() if line.startswith("==")][:2] == ["== proof", "== first"]
+    assert [line for line in done.stdout.splitlines() if line.startswith("== ")][:2] == ["== proof", "== first"]
 
 
 def test_a_part_that_fails_does_not_end_make_gpu(tmp_path, monkeypatch):

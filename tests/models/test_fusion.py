@@ -99,6 +99,47 @@ def test_a_seed_drops_the_same_entries(name, config, backend):
     assert_as_unfused(model, lambda model: zoo.run(model, 8), backend, exact=False)
 
 
+class KeyFirstAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(16, 16) for _ in range(4))
+        self.heads = 1
+
+    def forward(self, x):
+        k, v, q = self.k(x), self.v(x), self.q(x)
+        return self.o(nn.functional.scaled_dot_product_attention(q, k, v))
+
+
+class KeyFirstBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.attention, self.norm2 = nn.LayerNorm(16), KeyFirstAttention(), nn.LayerNorm(16)
+        self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+@pytest.fixture
+def key_first_family():
+    linears = {f"attention.{role}": role for role in "qkvo"} | {"mlp.0": "up", "mlp.2": "down"}
+    layout = pyfact.PreNorm(
+        "norm1", "attention", "norm2", heads="attention.heads", activation="mlp.1", projection_order="kvq"
+    )
+    pyfact.register_family(pyfact.Family("key_first", KeyFirstBlock, linears, layout=layout))
+    yield
+    pyfact.models.family.USER_FAMILIES.clear()
+
+
+@pytest.mark.parametrize("kind", ["tt", "matrix_batch"])
+def test_masks_are_drawn_in_the_order_of_the_layout(kind, key_first_family):
+    model = zoo.randomize(pyfact.apply(nn.Sequential(KeyFirstBlock()), FacTConfig(kind, 4, dropout=0.3))).train()
+    x = torch.randn(2, 5, 16)
+    assert [block.reason for block in pyfact.explain(model, x).blocks] == [None]
+    assert_as_unfused(model, lambda model: model[0](x), exact=False)
+
+
 def test_a_bert_decoder_with_cross_attention_and_a_cache():
     config = hf.BertConfig(**zoo.SIZE, **zoo.TEXT, **zoo.NO_DROPOUT, is_decoder=True, add_cross_attention=True)
     model = zoo.randomize(pyfact.apply(zoo.redraw(hf.BertLMHeadModel(config)), FACT))

@@ -67,8 +67,9 @@ def _attention(block: Block, layout: PreNorm) -> tuple[Sublayer, list[nn.Module]
     )
     if len(projections) not in (1, 3) or not output:
         raise Unfusable("its family does not name q, k, v and o")
+    draw_order = tuple(map("qkv".index, layout.projection_order)) if len(projections) == 3 else ()
     sublayer = Sublayer(
-        Attention(projections, _parts_at(block, layout.head_norms)),
+        Attention(projections, _parts_at(block, layout.head_norms), draw_order=draw_order),
         output[0],
         norm_before=Part(block.module.get_submodule(layout.norm1)),
         between=_parts_at(block, layout.inside_attention),

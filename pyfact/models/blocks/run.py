@@ -21,6 +21,7 @@ from ...backends.calls import (
     NormCall,
     Prologue,
     Scaling,
+    Update,
 )
 from ...executor import Program, Value
 from ...nn.fact import attend
@@ -175,6 +176,10 @@ class BlockRun:
         activation = "none" if before.activation is None else before.activation.activation
         return None if activation is None else Prologue(None, activation, before.gated)
 
+    def _noise(self, update: Update[Tensor], bands: Sequence[Band], x: Flow) -> Tensor:
+        draw = noise_for(update, bands, math.prod(x.lead))
+        return self._cut(draw.view(*x.lead, draw.shape[1])).flatten(0, -2) if self.is_cut else draw
+
     def _linear(
         self,
         weights: Sequence[FrozenWeight],
@@ -182,8 +187,10 @@ class BlockRun:
         before: Before,
         after: Sequence[Part] = (),
         residual: Flow | None = None,
+        draw_order: Sequence[int] = (),
     ) -> Flow:
         """residual + after(the weights' outputs on before(x), side by side)"""
+        order = draw_order or range(len(weights))
         dense = [tensors for tensors in [weight.dense() for weight in weights] if tensors is not None]
         bindings = [weight.binding for weight in weights if weight.binding is not None]
         slots: list[Factors] = [slot for binding in bindings for slot in binding.adapted]
@@ -191,7 +198,8 @@ class BlockRun:
         modes = {weight.layer.training for weight in weights if weight.binding is not None}
         if len(dense) < len(weights) or len(updates) > 1 or len(modes) > 1:
             z = self._tensor(self._apply(before, x))
-            y = weights[0].layer(z) if len(weights) == 1 else torch.cat([weight.layer(z) for weight in weights], -1)
+            outputs = {index: weights[index].layer(z) for index in order}
+            y = outputs[0] if len(weights) == 1 else torch.cat([outputs[index] for index in range(len(weights))], -1)
             return self._join(Flow(y, y.dtype, x.lead), after, residual)
 
         prologue = self._prologue(before)
@@ -199,15 +207,14 @@ class BlockRun:
             x, prologue = self._apply(before, x), Prologue(None, "none", False)
         adapted: Adaptation[Value] | None = None
         if updates:
-            bands: list[Band] = []
-            strength, noise, width = bindings[0].strength(True in modes), [], 0
+            bands: list[Sequence[Band]] = []
+            strength, width = bindings[0].strength(True in modes), 0
             for weight, (matrix, _) in zip(weights, dense, strict=True):
-                own = [] if weight.binding is None else weight.binding.bands(matrix.shape[0], width)
-                if own and strength.dropout:
-                    draw = noise_for(updates[0], own, math.prod(x.lead))
-                    noise.append(self._cut(draw.view(*x.lead, draw.shape[1])).flatten(0, -2) if self.is_cut else draw)
-                bands, width = bands + own, width + matrix.shape[0]
-            adapted = adaptation(updates[0], bands, strength, noise)
+                bands.append([] if weight.binding is None else weight.binding.bands(matrix.shape[0], width))
+                width += matrix.shape[0]
+            drawn = {i: self._noise(updates[0], bands[i], x) for i in order if bands[i] and strength.dropout}
+            noise = [drawn[index] for index in sorted(drawn)]
+            adapted = adaptation(updates[0], [band for own in bands for band in own], strength, noise)
         joins = _fits_epilogue(after)
         scaling, dtype = self._scaling(after if joins else (), (*x.lead, dense[0][0].shape[0]))
         joined = residual if joins else None
@@ -250,7 +257,7 @@ class BlockRun:
         if not isinstance(attending, Attending):
             return _flow(attending(self._tensor(self._apply(before, x)), states))
         if states is None:
-            sources = [self._linear(mixer.projections, x, before)]
+            sources = [self._linear(mixer.projections, x, before, draw_order=mixer.draw_order)]
         else:
             inputs = x, _flow(states), _flow(states)
             sources = [self._linear([w], flow, before) for w, flow in zip(mixer.projections, inputs, strict=True)]

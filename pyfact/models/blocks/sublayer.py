@@ -23,6 +23,7 @@ class Attention:
     projections: tuple[FrozenWeight, ...]  # q, k and v, or one that gives all three
     head_norms: tuple[Part, ...] = ()  # of each head's q and k
     cross: bool = False
+    draw_order: tuple[int, ...] = ()  # of the projections' dropout masks, if not as they stand
 
     @property
     def width(self) -> int:
