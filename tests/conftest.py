@@ -28,6 +28,15 @@ def _seeded(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
+def own_families():
+    """What a test registers is gone after it."""
+    from pyfact.models.family import USER_FAMILIES
+
+    yield
+    USER_FAMILIES.clear()
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The back end of each node, forward or backward, in order."""
     from pyfact import backends  # only after the environment above is set

@@ -5,7 +5,6 @@ from torch import nn
 
 import pyfact
 from pyfact import FacTConfig
-from pyfact.models import family
 from tests import zoo
 from tests.oracle import assert_near
 
@@ -120,10 +119,8 @@ class Mixer(nn.Module):
 
 
 @pytest.fixture
-def mixer_family():
+def mixer_family(own_families):
     pyfact.register_family(pyfact.Family("mixer", Mixer, {"widen": "up", "narrow": "down"}))
-    yield
-    family.USER_FAMILIES.clear()
 
 
 def test_a_users_family(mixer_family, tmp_path):

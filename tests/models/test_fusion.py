@@ -122,14 +122,12 @@ class KeyFirstBlock(nn.Module):
 
 
 @pytest.fixture
-def key_first_family():
+def key_first_family(own_families):
     linears = {f"attention.{role}": role for role in "qkvo"} | {"mlp.0": "up", "mlp.2": "down"}
     layout = pyfact.PreNorm(
         "norm1", "attention", "norm2", heads="attention.heads", activation="mlp.1", projection_order="kvq"
     )
     pyfact.register_family(pyfact.Family("key_first", KeyFirstBlock, linears, layout=layout))
-    yield
-    pyfact.models.family.USER_FAMILIES.clear()
 
 
 @pytest.mark.parametrize("kind", ["tt", "matrix_batch"])
@@ -218,14 +216,13 @@ def test_a_patched_class_counts_until_it_is_restored(path, before_apply, monkeyp
     assert reasons(model) == [None, None]
 
 
-def test_a_layout_that_misdescribes_its_block_is_not_trusted(monkeypatch):
+def test_a_layout_that_misdescribes_its_block_is_not_trusted(own_families):
     class Halving(type(zoo.timm_vit().blocks[0])):
         def forward(self, x):
             return super().forward(x) / 2
 
     Halving.forward.__code__ = Halving.forward.__code__.replace(co_qualname=f"{Halving.__qualname__}.forward")
     known = pyfact.models.known.TIMM_VIT
-    monkeypatch.setattr(pyfact.models.family, "USER_FAMILIES", [])
     pyfact.register_family(pyfact.Family("halving", Halving, known.linears, layout=known.layout))
     model = zoo.randomize(pyfact.apply(zoo.timm_vit(block_fn=Halving), FACT))
     assert reasons(model) == ["its forward does not compute what its layout describes"] * 2
