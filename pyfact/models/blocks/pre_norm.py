@@ -67,7 +67,8 @@ def _attention(block: Block, layout: PreNorm) -> tuple[Sublayer, list[nn.Module]
     )
     if len(projections) not in (1, 3) or not output:
         raise Unfusable("its family does not name q, k, v and o")
-    draw_order = tuple(map("qkv".index, layout.projection_order)) if len(projections) == 3 else ()
+    is_reordered = len(projections) == 3 and layout.projection_order != "qkv"
+    draw_order = tuple(map("qkv".index, layout.projection_order)) if is_reordered else ()
     sublayer = Sublayer(
         Attention(projections, _parts_at(block, layout.head_norms), draw_order=draw_order),
         output[0],

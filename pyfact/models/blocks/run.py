@@ -21,7 +21,6 @@ from ...backends.calls import (
     NormCall,
     Prologue,
     Scaling,
-    Update,
 )
 from ...executor import Program, Value
 from ...nn.fact import attend
@@ -176,10 +175,6 @@ class BlockRun:
         activation = "none" if before.activation is None else before.activation.activation
         return None if activation is None else Prologue(None, activation, before.gated)
 
-    def _noise(self, update: Update[Tensor], bands: Sequence[Band], x: Flow) -> Tensor:
-        draw = noise_for(update, bands, math.prod(x.lead))
-        return self._cut(draw.view(*x.lead, draw.shape[1])).flatten(0, -2) if self.is_cut else draw
-
     def _linear(
         self,
         weights: Sequence[FrozenWeight],
@@ -207,14 +202,19 @@ class BlockRun:
             x, prologue = self._apply(before, x), Prologue(None, "none", False)
         adapted: Adaptation[Value] | None = None
         if updates:
-            bands: list[Sequence[Band]] = []
-            strength, width = bindings[0].strength(True in modes), 0
+            bands: list[Band] = []
+            strength, owned, width = bindings[0].strength(True in modes), [], 0
             for weight, (matrix, _) in zip(weights, dense, strict=True):
-                bands.append([] if weight.binding is None else weight.binding.bands(matrix.shape[0], width))
-                width += matrix.shape[0]
-            drawn = {i: self._noise(updates[0], bands[i], x) for i in order if bands[i] and strength.dropout}
-            noise = [drawn[index] for index in sorted(drawn)]
-            adapted = adaptation(updates[0], [band for own in bands for band in own], strength, noise)
+                own = [] if weight.binding is None else weight.binding.bands(matrix.shape[0], width)
+                owned.append(own)
+                bands, width = bands + own, width + matrix.shape[0]
+            noise: dict[int, Tensor] = {}
+            for index in order if strength.dropout else ():
+                if owned[index]:
+                    draw = noise_for(updates[0], owned[index], math.prod(x.lead))
+                    noise[index] = self._cut(draw.view(*x.lead, draw.shape[1])).flatten(0, -2) if self.is_cut else draw
+            in_place = [noise[index] for index in sorted(noise)] if draw_order else list(noise.values())
+            adapted = adaptation(updates[0], bands, strength, in_place)
         joins = _fits_epilogue(after)
         scaling, dtype = self._scaling(after if joins else (), (*x.lead, dense[0][0].shape[0]))
         joined = residual if joins else None
