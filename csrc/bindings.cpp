@@ -11,7 +11,7 @@ namespace {
 
 using Machine = std::pair<std::string, int>;  // SIMD level, threads
 using Bands = std::vector<std::pair<Index, Index>>;
-using PrologueArguments = std::tuple<Described, Described, Described, float, Described, int, bool>;
+using PrologueArguments = std::tuple<Described, Described, Described, float, Described, int, bool, bool>;
 using ScalingArguments = std::tuple<float, Described, Described, Described>;
 using SideArguments = std::tuple<Described, Index, Bands>;
 using UpdateArguments = std::tuple<SideArguments, SideArguments, Described, Described, float, Described, Described>;
@@ -72,8 +72,8 @@ const Kernels& on(const Machine& machine) {
 }
 
 Prologue make_prologue(const PrologueArguments& given) {
-  const auto& [x, gamma, beta, eps, stats, activation, gated] = given;
-  Prologue p{required(x, kAny, kAny, "x"), {}, {}, eps, nullptr, Activation(activation), gated};
+  const auto& [x, gamma, beta, eps, stats, activation, gated, rms] = given;
+  Prologue p{required(x, kAny, kAny, "x"), {}, {}, eps, nullptr, Activation(activation), gated, rms};
   require(activation >= 0 && activation <= int(Activation::silu) && !(gamma && activation), "activation");
   require(!gated || (activation && p.x.columns % 2 == 0), "gate");
   require(!gamma || stats, "stats");
@@ -175,7 +175,15 @@ void output_backward(const Machine& machine, const std::optional<ScalingArgument
   on(machine).output_backward(make_scaling(scaling, rows, columns), u ? &u->update : nullptr, io, machine.second);
 }
 
-// `low_rank` adds narrow_b factor_b^T to each block of the output, as further terms.
+// narrow_b factor_b^T for each block of the output.
+void append_low_rank(std::vector<Term>& terms, Matrix narrow, const Side& s) {
+  narrow.columns = s.rank;
+  for (Index b = 0; b < s.count && narrow.data; ++b, narrow.data += s.rank * (narrow.type == Type::f32 ? 4 : 2)) {
+    char* factor = reinterpret_cast<char*>(const_cast<float*>(s.factor + s.per_block * b * s.block * s.rank));
+    terms.push_back({narrow, {factor, Type::f32, s.rank, s.blocks[b].width, 1, s.rank}, s.blocks[b].column});
+  }
+}
+
 void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
           const std::optional<std::pair<Described, SideArguments>>& low_rank, const EpilogueArguments& epilogue,
           bool in_bf16) {
@@ -188,18 +196,30 @@ void gemm(const Machine& machine, const Described& output, const std::vector<Ter
   }
   if (low_rank) {
     const OwnedSide owned(low_rank->second, out.columns);
-    const Side& s = owned.side;
-    Matrix a = required(low_rank->first, out.rows, owned.narrow_width(), "narrow");
-    a.columns = s.rank;
-    for (Index b = 0; b < s.count && a.data; ++b, a.data += s.rank * (a.type == Type::f32 ? 4 : 2)) {
-      char* factor = reinterpret_cast<char*>(const_cast<float*>(s.factor + s.per_block * b * s.block * s.rank));
-      terms.push_back({a, {factor, Type::f32, s.rank, s.blocks[b].width, 1, s.rank}, s.blocks[b].column});
-    }
+    append_low_rank(terms, required(low_rank->first, out.rows, owned.narrow_width(), "narrow"), owned.side);
   }
   const auto& [start, bias, scaling, residual] = epilogue;
   on(machine).gemm({out, terms.data(), Index(terms.size()), in_bf16, optional(start, out.rows, out.columns, "start"),
                     optional(bias, 1, out.columns, "bias"), make_scaling(scaling, out.rows, out.columns),
                     optional(residual, out.rows, out.columns, "residual")},
+                   machine.second);
+}
+
+// y += the update on x, with no dropout and nothing kept for a backward pass.
+void add_update(const Machine& machine, const Described& output, const Described& input, const SideArguments& down_side,
+                const Described& core, const SideArguments& up_side, float scale) {
+  const Matrix x = required(input, kAny, kAny, "x"), y = required(output, x.rows, kAny, "y");
+  const OwnedSide down(down_side, x.columns), up(up_side, y.columns);
+  const Index t_width = down.narrow_width(), h_width = up.narrow_width();
+  require(core || t_width == h_width, "ranks");
+  std::vector<float> narrow(x.rows * (t_width + h_width));
+  const Matrix t{reinterpret_cast<char*>(narrow.data()), Type::f32, x.rows, t_width, t_width, 1};
+  const Matrix h{reinterpret_cast<char*>(narrow.data() + x.rows * t_width), Type::f32, x.rows, h_width, h_width, 1};
+  const Update update{down.side, up.side, floats(core, t_width * h_width, "core"), {}, scale, t, h};
+  on(machine).input_forward({x, {}, {}, 0, nullptr, Activation::none, false, false}, &update, {}, machine.second);
+  std::vector<Term> terms;
+  append_low_rank(terms, h, up.side);
+  on(machine).gemm({y, terms.data(), Index(terms.size()), false, y, {}, make_scaling({}, y.rows, y.columns), {}},
                    machine.second);
 }
 
@@ -274,6 +294,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("output_backward", output_backward, unlocked, arg(), arg(), arg(), arg("dy"), arg("scaled"), arg("dt"),
         arg("dcore"), arg("dup"));
   m.def("gemm", gemm, unlocked);
+  m.def("add_update", add_update, unlocked);
   m.def("attention_forward", attention_forward, unlocked);
   m.def("attention_backward", attention_backward, unlocked);
   m.def("pfa_forward", pfa_forward, unlocked);

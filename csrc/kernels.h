@@ -18,7 +18,7 @@ struct Matrix {
 
 enum class Activation { none, relu, gelu, gelu_tanh, quick_gelu, silu };
 
-// z = LayerNorm(x), act(x), act(left half of x) * right half of x, or x.
+// z = LayerNorm(x), RMSNorm(x), act(x), act(left half of x) * right half of x, or x.
 struct Prologue {
   Matrix x;
   Matrix gamma, beta;
@@ -26,6 +26,7 @@ struct Prologue {
   float* stats;  // [rows, 2]: LayerNorm's mean and reciprocal deviation
   Activation activation;
   bool gated;
+  bool rms;  // the norm takes the mean to be 0
 };
 
 // What multiplies a product on its way out.

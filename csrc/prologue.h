@@ -13,7 +13,7 @@ inline void measure_row(const Prologue& p, Index row) {
   const Row x = row_of(p.x, row);
   const Index width = p.x.columns;
   Vec total = {}, squares = {};
-  for_vectors(width, PYFACT_LANES_BODY(i, n) { total += x.get(i, n); });
+  if (!p.rms) for_vectors(width, PYFACT_LANES_BODY(i, n) { total += x.get(i, n); });
   const float mean = sum(total) / width;
   for_vectors(width, PYFACT_LANES_BODY(i, n) {
     const Vec centred = first_lanes(x.get(i, n) - mean, n);
@@ -70,7 +70,7 @@ inline void prologue_backward(const Prologue& p, Index row, const Row dz, const 
       plain += g;
       weighted += g * (x.get(i, n) - mean);
     });
-    const float shift = sum(plain) / width, tilt = sum(weighted) / width * rstd * rstd;
+    const float shift = p.rms ? 0 : sum(plain) / width, tilt = sum(weighted) / width * rstd * rstd;
     return for_vectors(width, PYFACT_LANES_BODY(i, n) {
       emit(i, (dz.get(i, n) * gamma.get(i, n) - shift - (x.get(i, n) - mean) * tilt) * rstd, n);
     });

@@ -73,7 +73,7 @@ def few_rows_kernel(
     row_ok, col_ok = rows < M, cols < LAYOUT.outer.width
     mean, rstd = 0.0, 1.0
     if wide.norm.weight is not None:
-        mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm.eps, INNER.width, TILES.k)
+        mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm, INNER.width, TILES.k)
 
     update = tl.full((TILES.m, TILES.n), 0.0, tl.float32)
     for block in range(INNER.blocks):

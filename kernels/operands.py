@@ -13,12 +13,13 @@ def load_tile(ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, ok: tl.tensor, S
 
 @triton.jit
 def row_statistics(
-    x_ptr: tl.tensor, rows: tl.tensor, row_ok: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr
+    x_ptr: tl.tensor, rows: tl.tensor, row_ok: tl.tensor, norm: tl.tuple, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
-    for k0 in range(0, WIDTH, BLOCK_K):
-        cols = k0 + tl.arange(0, BLOCK_K)
-        total += load_tile(x_ptr, rows, cols, row_ok[:, None] & (cols < WIDTH)[None, :], WIDTH)
+    if norm.rms is None:
+        for k0 in range(0, WIDTH, BLOCK_K):
+            cols = k0 + tl.arange(0, BLOCK_K)
+            total += load_tile(x_ptr, rows, cols, row_ok[:, None] & (cols < WIDTH)[None, :], WIDTH)
     mean = tl.sum(total, 1) / WIDTH
     total = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
     for k0 in range(0, WIDTH, BLOCK_K):
@@ -26,7 +27,7 @@ def row_statistics(
         ok = row_ok[:, None] & (cols < WIDTH)[None, :]
         centred = tl.where(ok, load_tile(x_ptr, rows, cols, ok, WIDTH) - mean[:, None], 0.0)
         total += centred * centred
-    return mean, 1.0 / tl.sqrt_rn(tl.sum(total, 1) / WIDTH + eps)
+    return mean, 1.0 / tl.sqrt_rn(tl.sum(total, 1) / WIDTH + norm.eps)
 
 
 @triton.jit

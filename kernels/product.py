@@ -60,6 +60,7 @@ class Norm(NamedTuple):
     bias: Tensor | None = None
     stats: Tensor | None = None  # each row's mean and reciprocal deviation
     eps: float = 0.0
+    rms: bool | None = None  # True takes the mean to be 0. Only a None is known at compile time.
 
 
 class Scaling(NamedTuple):

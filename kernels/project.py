@@ -34,7 +34,7 @@ def project_kernel(
         row_ok = rows < M
         mean, rstd = 0.0, 1.0
         if wide.norm.weight is not None:
-            mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm.eps, LAYOUT.inner.width, TILES.k)
+            mean, rstd = row_statistics(wide.sources[0], rows, row_ok, wide.norm, LAYOUT.inner.width, TILES.k)
             tl.store(wide.norm.stats + 2 * rows, mean, row_ok)
             tl.store(wide.norm.stats + 2 * rows + 1, rstd, row_ok)
         if len(LAYOUT.noise_edges) > 1:

@@ -1,4 +1,4 @@
-"""From dz to dx, through a LayerNorm or an activation."""
+"""From dz to dx, through a norm or an activation."""
 
 from typing import NamedTuple
 
@@ -74,5 +74,6 @@ def through_norm(
             if second_pass:
                 _finish(through, (grad - (shift + unit * tilt) / WIDTH) * rstd, rows, cols, ok, WIDTH)
             else:
-                shift += tl.sum(grad, 1, keep_dims=True)
+                if through.norm.rms is None:
+                    shift += tl.sum(grad, 1, keep_dims=True)
                 tilt += tl.sum(grad * unit, 1, keep_dims=True)

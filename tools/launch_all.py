@@ -28,6 +28,7 @@ LAYERS = {
     "o": (1, 1, 1, "none"),
     "up": (1, 4, 1, "layer_norm"),
     "down": (4, 1, 1, "gelu"),
+    "gate_up": (1, 8, 2, "rms_norm"),
     "gated": (4, 1, 1, "silu"),
 }
 
@@ -62,8 +63,8 @@ def linear_call(
         dtype,
         dtype if residual is None else stream,
         calls.Adaptation(update, tuple(calls.side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
-        calls.Prologue(calls.Norm(vector.to(stream), vector.to(stream), 1e-6))
-        if prologue == "layer_norm"
+        calls.Prologue(calls.Norm(vector.to(stream), vector.to(stream), 1e-6, prologue == "rms_norm"))
+        if prologue.endswith("norm")
         else calls.Prologue(None, prologue, layer == "gated"),
         calls.Scaling(1.1, vector, residual.bool(), torch.ones(1)) if scaled and residual is not None else None,
         residual,
@@ -128,11 +129,12 @@ def dense_weight(kind: str, rank: int, d: int = 768) -> None:
 
 
 def production(arch: int) -> None:
-    """ViT-B and BLIP in bf16."""
+    """ViT-B, BLIP and a language model's MLP in bf16."""
     for layer in ("qkv", "o", "up", "down"):
         fact("bf16", layer, 16, rows=64 * 197, fused=layer == "qkv")
     fact("bf16", "qkv", 0, rows=16 * 197)
     fact("bf16", "down", 0)
+    fact("bf16", "gate_up", 16)
     one_token("bf16", "qkv", 16)
     norm("bf16")
     tunable_gemms(arch)

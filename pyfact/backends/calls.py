@@ -42,7 +42,7 @@ def side_by_side(weights: Sequence[Tensor]) -> list[Band]:
 class Update(NamedTuple, Generic[T]):
     """Any format, in the one form that the kernels take: t_a = z_a down_a, h = t core, and block b gains h_b up_b^T.
 
-    A factor is [d, rank] if all blocks share it, else [blocks, d, rank].
+    A factor is [d, rank] if all blocks share it, else [blocks, d, rank]. The two may differ in d.
     The core is [B, A, r1, r2], given in pieces along B; with none it is the identity.
     """
 
@@ -68,10 +68,11 @@ class Norm(NamedTuple, Generic[T]):
     weight: T
     bias: T | None
     eps: float
+    rms: bool = False  # RMSNorm is LayerNorm with the mean taken to be 0
 
 
 class Prologue(NamedTuple, Generic[T]):
-    """z = LayerNorm(x), act(x), or, if gated, act(left half of x) * right half. The backward pass recomputes it."""
+    """z = norm(x), act(x), or, if gated, act(left half of x) * right half. The backward pass recomputes it."""
 
     norm: Norm[T] | None = None
     activation: str = "none"
@@ -159,9 +160,8 @@ def narrow_widths(call: LinearCall[Tensor]) -> tuple[int, int]:
     if call.adaptation is None:
         return 0, 0
     down, _, up = call.adaptation.update
-    block = down.shape[-2]
-    out_blocks = sum(ceil_div(band.width, block) for band in call.adaptation.bands)
-    return ceil_div(call.weights[0].shape[1], block) * down.shape[-1], out_blocks * up.shape[-1]
+    out_blocks = sum([ceil_div(band.width, up.shape[-2]) for band in call.adaptation.bands])
+    return ceil_div(call.weights[0].shape[1], down.shape[-2]) * down.shape[-1], out_blocks * up.shape[-1]
 
 
 class LinearGrads(NamedTuple, Generic[T]):

@@ -25,6 +25,7 @@ from .calls import (
     PfaGrads,
     Prologue,
     Scaling,
+    Update,
     Work,
     as_rows,
     buffer_if,
@@ -73,9 +74,9 @@ def _library_product(out: Tensor, products: Sequence[Product], dtype: torch.dtyp
 
 
 def _prologue(x: Tensor, prologue: Prologue[Tensor], stats: Tensor | None = None) -> c.Prologue:
-    weight, bias, eps, stats = (*prologue.norm, stats) if prologue.norm else (None, None, 0.0, None)
+    weight, bias, eps, rms, stats = (*prologue.norm, stats) if prologue.norm else (None, None, 0.0, False, None)
     activation = ACTIVATIONS.index(prologue.activation)
-    return c.Prologue(matrix(x), maybe(weight), maybe(bias), eps, maybe(stats), activation, prologue.gated)
+    return c.Prologue(matrix(x), maybe(weight), maybe(bias), eps, maybe(stats), activation, prologue.gated, rms)
 
 
 def _scaling(scaling: Scaling[Tensor] | None) -> c.Scaling | None:
@@ -101,9 +102,9 @@ def _in_fp32(call: LinearCall[Tensor]) -> Factors | None:
 def _update(call: LinearCall[Tensor], factors: Factors | None, state: LinearState) -> c.Update | None:
     if call.adaptation is None or factors is None:
         return None
-    (_, bands, scale, noise, _), block = call.adaptation, factors.down.shape[-2]
-    down = c.Side(matrix(factors.down), block, [Band(0, call.weights[0].shape[1])])
-    up = c.Side(matrix(factors.up), block, bands)
+    _, bands, scale, noise, _ = call.adaptation
+    down = c.Side(matrix(factors.down), factors.down.shape[-2], [Band(0, call.weights[0].shape[1])])
+    up = c.Side(matrix(factors.up), factors.up.shape[-2], bands)
     keep = state.keep if noise else None
     return c.Update(
         down,
@@ -265,6 +266,19 @@ class Cpp:
                 ddown=maybe(ddown),
             )
         return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
+
+    def add_update(self, y: Tensor, x: Tensor, update: Update[Tensor], bands: Sequence[Band], scale: float) -> None:
+        """y += the update on x. It runs for each linear of each decoded token, so it builds no record."""
+        down, cores, up = update
+        core = joined(cores, 0) if cores else None
+        kernels.add_update(
+            (self.level, torch.get_num_threads()),
+            *(matrix(y), matrix(x)),
+            (matrix(down), down.shape[-2], ((0, x.shape[-1]),)),
+            maybe(core),
+            (matrix(up), up.shape[-2], bands),
+            scale,
+        )
 
     def _through(self, prologue: c.Prologue, dz: Tensor, addend: Tensor | None, dx: Tensor) -> Tensor:
         kernels.input_backward(

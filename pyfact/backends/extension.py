@@ -66,6 +66,7 @@ class Prologue(NamedTuple):
     stats: Matrix | None
     activation: int
     gated: bool
+    rms: bool
 
 
 class Scaling(NamedTuple):

@@ -76,6 +76,10 @@ def _norm_operands(x: Tensor, norm: Norm[Tensor]) -> tuple[Tensor, Tensor, Tenso
 
 
 def normalize(x: Tensor, norm: Norm[Tensor]) -> tuple[Tensor, Tensor]:
+    if norm.rms:
+        wide = x.to(sum_dtype(x.dtype))
+        rstd = (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+        return plus(wide * rstd * norm.weight, norm.bias).to(wide.dtype), as_rows(F.pad(rstd, (1, 0)))
     x, weight, bias = _norm_operands(x, norm)
     z, mean, rstd = torch.native_layer_norm(x, x.shape[-1:], weight, bias, norm.eps)
     return z, as_rows(torch.cat([mean, rstd], -1))
@@ -84,6 +88,9 @@ def normalize(x: Tensor, norm: Norm[Tensor]) -> tuple[Tensor, Tensor]:
 def normalize_backward(x: Tensor, norm: Norm[Tensor], stats: Tensor, dz: Tensor) -> Tensor:
     wide, weight, bias = _norm_operands(x, norm)
     mean, rstd = (column.reshape(*x.shape[:-1], 1).contiguous() for column in stats.unbind(1))
+    if norm.rms:
+        unit, grad = x * rstd, dz.to(rstd.dtype) * weight
+        return ((grad - unit * (grad * unit).mean(-1, keepdim=True)) * rstd).to(x.dtype)
     grads = aten.native_layer_norm_backward(
         dz.to(wide.dtype), wide, x.shape[-1:], mean, rstd, weight, bias, [True, False, False]
     )
@@ -128,7 +135,7 @@ def _factors(factor: Tensor, blocks: Sequence[Band], dtype: torch.dtype) -> list
 
 
 def _project(wide: Tensor, blocks: Sequence[Band], factor: Tensor) -> Tensor:
-    return torch.cat([b.of(wide) @ f for b, f in zip(blocks, _factors(factor, blocks, wide.dtype), strict=True)], 1)
+    return torch.cat([b.of(wide) @ f for b, f in zip(blocks, _factors(factor, blocks, wide.dtype), strict=True)], -1)
 
 
 def _add_expanded(wide: Tensor, blocks: Sequence[Band], narrow: Tensor, factor: Tensor) -> None:
@@ -147,14 +154,28 @@ def _core_matrix(cores: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return joined(cores, 0).permute(1, 2, 0, 3).flatten(2).flatten(0, 1).to(dtype)
 
 
-def _in_and_out_blocks(call: LinearCall[Tensor]) -> tuple[list[Band], list[Band]]:
-    assert call.adaptation is not None
-    block = call.adaptation.update.down.shape[-2]
-    return blocks_of([Band(0, call.weights[0].shape[1])], block), blocks_of(call.adaptation.bands, block)
+def _in_and_out_blocks(adaptation: Adaptation[Tensor], in_width: int) -> tuple[list[Band], list[Band]]:
+    down, _, up = adaptation.update
+    return blocks_of([Band(0, in_width)], down.shape[-2]), blocks_of(adaptation.bands, up.shape[-2])
 
 
 def _scale_and_drop(narrow: Tensor, adaptation: Adaptation[Tensor], keep: Tensor) -> Tensor:
     return narrow * adaptation.scale * keep if adaptation.noise else narrow * adaptation.scale
+
+
+def with_update(y: Tensor, z: Tensor, adaptation: Adaptation[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """y plus the update on z, and t, h and dropout's mask. It writes nothing in place, so any transform traces it."""
+    (down, cores, up), _, _, noise, dropout = adaptation
+    ins, outs = _in_and_out_blocks(adaptation, z.shape[-1])
+    h, t = _project(z, ins, down), z[..., :0]
+    keep = joined(noise).view(*z.shape[:-1], sum([n.shape[1] for n in noise])) >= dropout if noise else t.bool()
+    if cores:
+        t, h = h, h @ _core_matrix(cores, z.dtype)
+    h, pieces, done = _scale_and_drop(h, adaptation, keep), [], 0
+    for block, slot, factor in zip(outs, h.chunk(len(outs), -1), _factors(up, outs, z.dtype), strict=True):
+        pieces += [y[..., done : block.start]] * (done < block.start) + [block.of(y) + slot @ factor.T]
+        done = block.start + block.width
+    return joined(pieces + [y[..., done:]] * (done < y.shape[-1])), t, h, keep
 
 
 def sum_terms(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -215,14 +236,7 @@ class Reference:
         z = as_rows(z).to(dtype)
         y = joined([F.linear(z, w.to(dtype), cast(b, dtype)) for w, b in zip(call.weights, call.biases, strict=True)])
         if call.adaptation is not None:
-            (down, cores, up), _, _, noise, dropout = call.adaptation
-            keep = joined(noise) >= dropout if noise else keep
-            ins, outs = _in_and_out_blocks(call)
-            h = _project(z, ins, down)
-            if cores:
-                t, h = h, h @ _core_matrix(cores, dtype)
-            h = _scale_and_drop(h, call.adaptation, keep)
-            _add_expanded(y, outs, h, up)
+            y, t, h, keep = with_update(y, z, call.adaptation)
         y = plus(apply_scaling(y.view(*call.x.shape[:-1], y.shape[1]), call.scaling), call.residual)
         return y.to(call.out_dtype), LinearState(
             t.to(call.dtype), h.to(call.dtype), keep, no_stats if stats is None else stats
@@ -243,7 +257,7 @@ class Reference:
             dz = band.of(rows) @ weight.to(dtype) if dz is None else dz.addmm_(band.of(rows), weight.to(dtype))
         if call.adaptation is not None:
             down, cores, up = call.adaptation.update
-            ins, outs = _in_and_out_blocks(call)
+            ins, outs = _in_and_out_blocks(call.adaptation, call.weights[0].shape[1])
             g = _scale_and_drop(_project(rows, outs, up), call.adaptation, state.keep)
             dt = g @ _core_matrix(cores, dtype).T if cores else g
             if dz is not None:

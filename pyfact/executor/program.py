@@ -3,8 +3,17 @@
 import torch
 from torch import Tensor
 
+from ..backends.reference import Reference
 from .node import run_plan
 from .plan import INPUT, Call, Plan, Slot, Value, with_operands
+from .steps import STEPS
+
+_REFERENCE = Reference()
+
+
+def needs_plain_ops() -> bool:
+    """An exported program must run without this package, and torch.func cannot see into our nodes."""
+    return torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 class Program:
@@ -61,6 +70,8 @@ class Program:
 
 def run(call: Call[Value], backend: str, outputs: int = 1) -> list[Tensor]:
     """One call on its own."""
+    if needs_plain_ops():
+        return list(STEPS[type(call)](call, 0).forward(_REFERENCE, call, False)[:outputs])
     program = Program(backend)
     program.add(call)
     return program._run([Slot(0, position) for position in range(outputs)])

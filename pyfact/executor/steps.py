@@ -124,7 +124,7 @@ class NormStep(Step[calls.NormCall[Slot], calls.NormCall[Tensor]]):
     def backward(
         self, backend: Backend, call: calls.NormCall[Tensor], results: Sequence[Tensor], grads: Gradients
     ) -> None:
-        (x, (weight, bias, _), _), dy, stats = self.call, self.upstream(grads), results[1]
+        (x, (weight, bias, _, _), _), dy, stats = self.call, self.upstream(grads), results[1]
         if grads.wants(x):
             grads.add(x, backend.norm_backward(call, stats, dy, grads.take(x)))
         if grads.wants(weight):

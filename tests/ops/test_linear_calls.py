@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pyfact import backends
 from pyfact.backends.calls import ACTIVATIONS, Adaptation, Band, LinearCall, Norm, NormCall, Prologue, Scaling, Update
 from pyfact.backends.triton import Triton, multiply, replay
 from pyfact.executor import run
@@ -63,7 +64,7 @@ def check(
     rank_keep = torch.cat(noise, 1) >= 0.25 * dropout if adapted else None
 
     def fused(x, weight, bias, gamma, beta, gain, residual, u, core, v, backend):
-        is_norm = before in ("norm", "norm without bias")
+        is_norm = before in ("norm", "norm without bias", "rms")
         call = LinearCall(
             x,
             weight.split(heights),
@@ -71,7 +72,7 @@ def check(
             dtype,
             dtype,
             Adaptation(Update(u, core.split(out_blocks), v), bands, 0.7, noise * dropout, 0.25) if adapted else None,
-            Prologue(Norm(gamma, beta, EPS)) if is_norm else Prologue(None, before or "none", gated),
+            Prologue(Norm(gamma, beta, EPS, before == "rms")) if is_norm else Prologue(None, before or "none", gated),
             Scaling(1.3, gain, keep, per_sample) if scaled else None,
             residual,
         )
@@ -80,6 +81,8 @@ def check(
     def plain(x, weight, bias, gamma, beta, gain, residual, u, core, v):
         if before in FORMULAS:
             z = FORMULAS[before](x[..., :width]) * (x[..., width:] if gated else 1)
+        elif before == "rms":
+            z = F.rms_norm(x, (width,), gamma, EPS)
         else:
             z = F.layer_norm(x, (width,), gamma, beta, EPS) if before else x
         y, b = F.linear(z, weight, bias), 0
@@ -96,7 +99,7 @@ def check(
 
 
 @EVERYWHERE
-@pytest.mark.parametrize("before", ["norm", "norm without bias", *ACTIVATIONS[1:]])
+@pytest.mark.parametrize("before", ["norm", "norm without bias", "rms", *ACTIVATIONS[1:]])
 def test_prologues(before, backend, dtype):
     check(backend, dtype, before=before, residual=True)
 
@@ -139,6 +142,7 @@ def test_both_ways_to_cublas_on_triton(heights, adapted, before, dtype, packs, m
     "options",
     [
         {"lead": (1, 1), "before": "norm", "heights": (74, 9, 45), "adapted": (0, 2)},
+        {"lead": (2, 1), "before": "rms"},
         {"lead": (4, 4), "before": "silu", "gated": True, "scaled": True, "residual": True, "rank": 21},
     ],
 )
@@ -146,6 +150,31 @@ def test_few_rows_on_triton(options, dtype, kernels_launched):
     everything = "x", "weight", "bias", "residual", "u", "core", "v"
     check("triton", dtype, **options, dropout=False, frozen=everything)
     assert [kernel for kernel, _ in kernels_launched] == ["few_rows"]
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("out, width, rank", [(19, 83, 5), (90, 21, 3), (40, 33, 150)])
+def test_sides_with_blocks_of_their_own(out, width, rank, backend, dtype):
+    def fused(x, weight, down, up, backend):
+        adaptation = Adaptation(Update(down, (), up), (Band(0, out),), 0.7)
+        return run(LinearCall(x, (weight,), (None,), dtype, dtype, adaptation), backend)[0]
+
+    inputs = {"x": random(5, 7, width), "weight": random(out, width, fan_in=width)}
+    inputs |= {"down": random(width, rank, fan_in=width), "up": random(out, rank, fan_in=rank)}
+    compare(fused, lambda x, weight, down, up: x @ (weight + 0.7 * up @ down.T).T, inputs, backend, dtype)
+
+
+@pytest.mark.parametrize("backend, dtype", [*ON_CPU, ("cpp", torch.float16)])
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_an_update_added_in_place(rows, backend, dtype):
+    oracle.device_for(backend)
+    inputs = oracle.fact_inputs("tt", (rows,), 74, 50, BLOCK, 5, bias=False)
+    x, u, core, v = inputs["x"].to(dtype), inputs["u"], inputs["core"], inputs["v"]
+    y = random(rows, 83).to(dtype)
+    update = oracle.dense_weight(torch.zeros(74, 50).double(), u.double(), v.double(), core.double(), scale=0.7)
+    expected = y + F.pad(x.double() @ update.T, (9, 0))
+    backends.load(backend).add_update(y, x, Update(u, (core,), v), [Band(9, 74)], 0.7)
+    oracle.assert_near(y, expected, oracle.TOLERANCE[dtype])
 
 
 def test_triton_sums_every_term_of_every_stack():
@@ -170,16 +199,20 @@ def test_threads_share_the_work(before, backend, dtype, threads):
 
 
 @EVERYWHERE
-def test_a_norm_on_its_own(backend, dtype, threads):
+@pytest.mark.parametrize("rms", [False, True])
+def test_a_norm_on_its_own(rms, backend, dtype, threads):
     def fused(x, weight, bias, backend):
-        return run(NormCall(x, Norm(weight, bias, EPS), dtype), backend)[0]
+        return run(NormCall(x, Norm(weight, bias, EPS, rms), dtype), backend)[0]
+
+    def plain(x, weight, bias):
+        return F.rms_norm(x, (101,), weight, EPS) + bias if rms else F.layer_norm(x, (101,), weight, bias, EPS)
 
     inputs = {
         "x": 2 * random(3, 9 if "triton" in backend else 170, 101) + 1,
         "weight": random(101),
         "bias": random(101),
     }
-    compare(fused, lambda x, weight, bias: F.layer_norm(x, (101,), weight, bias, EPS), inputs, backend, dtype)
+    compare(fused, plain, inputs, backend, dtype)
 
 
 @pytest.mark.parametrize("backend", [*CPU_LEVELS[:-1], "triton"])
