@@ -167,7 +167,7 @@ def with_update(y: Tensor, z: Tensor, adaptation: Adaptation[Tensor]) -> tuple[T
     """y plus the update on z, and t, h and dropout's mask. It writes nothing in place, so any transform traces it."""
     (down, cores, up), _, _, noise, dropout = adaptation
     ins, outs = _in_and_out_blocks(adaptation, z.shape[-1])
-    h, t = _project(z, ins, down), z[..., :0]
+    h, t = _project(z, ins, down), z.new_empty((*z.shape[:-1], 0))
     keep = joined(noise).view(*z.shape[:-1], sum([n.shape[1] for n in noise])) >= dropout if noise else t.bool()
     if cores:
         t, h = h, h @ _core_matrix(cores, z.dtype)
