@@ -173,9 +173,11 @@ def with_update(y: Tensor, z: Tensor, adaptation: Adaptation[Tensor]) -> tuple[T
         t, h = h, h @ _core_matrix(cores, z.dtype)
     h, pieces, done = _scale_and_drop(h, adaptation, keep), [], 0
     for block, slot, factor in zip(outs, h.chunk(len(outs), -1), _factors(up, outs, z.dtype), strict=True):
-        pieces += [y[..., done : block.start]] * (done < block.start) + [block.of(y) + slot @ factor.T]
+        if done < block.start:
+            pieces.append(y[..., done : block.start])
+        pieces.append(block.of(y) + slot @ factor.T)
         done = block.start + block.width
-    return joined(pieces + [y[..., done:]] * (done < y.shape[-1])), t, h, keep
+    return joined([*pieces, y[..., done:]] if done < y.shape[-1] else pieces), t, h, keep
 
 
 def sum_terms(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
