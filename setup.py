@@ -21,6 +21,7 @@ PACKAGES = [
     "kernels",
     "models",
     "models.blocks",
+    "models.discovery",
     "nn",
     "ops",
     "train",

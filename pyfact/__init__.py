@@ -9,7 +9,8 @@ from .checkpoints.format import AdapterError
 from .checkpoints.lora import export_lora
 from .config import FacTConfig, UniAdapterConfig
 from .models.explain import explain
-from .models.family import Family, PreNorm, register_family
+from .models.family import Family, register_family
+from .models.layouts import PreNorm
 from .models.lifecycle import apply, disable_adapter, remove_adapter
 from .models.merging import merge
 from .models.video import VideoBlip, VideoOutput

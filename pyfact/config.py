@@ -35,13 +35,13 @@ class FacTConfig:
     """All weight updates of a transformer as one factored tensor.
 
     Attributes:
-        format: "tt", "tucker" or "matrix_batch" (which on q and v is LoRA).
-        rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128.
+        format: "tt", "tucker", "matrix_batch", or "lora" for one pair A, B on each linear.
+        rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128, or 1,024 for LoRA.
         scale: multiplies the update.
         dropout: acts in rank space.
-        roles: the linears to adapt; None takes all that the model has.
+        roles: the linears to adapt; None takes every linear in the blocks.
         towers: the encoders to adapt, such as "vision"; None takes all.
-        head: paths of the modules to train and save with the factors; None finds the task head.
+        head: paths of the modules and parameters to train and save with the factors; None finds the task head.
         fuse_blocks: whether known blocks run with their norms, GELU and residuals fused.
     """
 
@@ -63,7 +63,7 @@ class FacTConfig:
                     f"rank must be one number or {FORMATS[self.format].rank_count} for {self.format}, got {self.rank}"
                 )
         for rank in self.ranks:
-            _check_size("rank", rank, checks.MAX_RANK)
+            _check_size("rank", rank, FORMATS[self.format].max_rank)
         checks.check_number("scale", self.scale)
         checks.check_dropout(self.dropout)
         _check_flags(self, "fuse_blocks")
@@ -91,7 +91,7 @@ class UniAdapterConfig:
         query_residual: whether multimodal layers add the text branch of the cross-attention's query.
         bias, input_norm, cross_norm, kv_rank: the additions of the authors' code: biases, a norm before the
             down-projection, a norm after the cross-modal branch, and key/value adapters of that rank (0 for none).
-        head: paths of the modules to train and save with the adapters; None finds the task head.
+        head: paths of the modules and parameters to train and save with the adapters; None finds the task head.
     """
 
     bottleneck: int = 512

@@ -1,1 +1,1 @@
-"""Our adapter format, the authors' formats, and LoRA export."""
+"""Our adapter format, the authors' formats, and PEFT's LoRA folders."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..config import FacTConfig, UniAdapterConfig
-from ..models.family import find_blocks
-from ..models.heads import find_heads
+from ..models.family import FIRST_RULES, find_blocks
+from ..models.head_search import find_heads
 from ..models.holder import find_holder, unwrap
 from ..models.lifecycle import Model
 from .adapter import install
@@ -53,7 +53,7 @@ def _fact(state: dict[str, Tensor], model: nn.Module, scale: float) -> Stored:
         cores["up"] = state.pop(f"blocks.{layer}.mlp.fc1_FacTs.weight").unflatten(0, (-1, 1, rank)).mT
         cores["down"] = state.pop(f"blocks.{layer}.mlp.fc2_FacTs.weight").T.unflatten(0, (1, -1, rank))
         tensors |= {f"vision.layer{layer}.{role}.core": core for role, core in cores.items()}
-    head = next(iter(find_heads(model, find_blocks(model), None)), "head")
+    head = next(iter(find_heads(model, find_blocks(model, FIRST_RULES), None, FIRST_RULES)), "head")
     tensors |= {f"head.{head}.{part}": state.pop(f"head.{part}") for part in ("weight", "bias")}
     # The authors' layers drop 0.1 in rank space while they train. Any key left over is reported as spare.
     return Stored(FacTConfig("tt", rank, scale, dropout=0.1), tensors | state)

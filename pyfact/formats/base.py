@@ -35,12 +35,14 @@ def xavier(fan_in: int, fan_out: int) -> float:
 
 class Format(Protocol):
     rank_count: int
+    max_rank: int
+    cuts_fused_linears: bool  # whether q, k and v in one weight each get factors of their own
 
     def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
         """What all layers of one width share."""
 
-    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
-        """What one role of one layer has to itself. Each starts with the grid's rows, along which roles are joined."""
+    def own(self, ranks: Sequence[int], block: int, out_features: int, in_features: int) -> dict[str, Factor]:
+        """What one role of one layer has to itself."""
 
     def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
         """One update for the roles' grids, stacked, or, where there is none, one for each of their rows."""
@@ -58,9 +60,9 @@ def as_pair(updates: Sequence[Update[Tensor]], out_features: int, in_features: i
     """(B, A) in at least fp32, whose product is the update of a weight, as in LoRA."""
     lefts, rights = [], []
     for down, cores, up in updates:
-        dtype, grid = sum_dtype(down.dtype), Grid.of(out_features, in_features, down.shape[-2])
-        left = _diagonal(up.to(dtype), grid.rows // len(updates))
-        right = _diagonal(down.to(dtype), grid.columns).T
+        dtype = sum_dtype(down.dtype)
+        left = _diagonal(up.to(dtype), ceil_div(out_features, up.shape[-2]) // len(updates))
+        right = _diagonal(down.to(dtype), ceil_div(in_features, down.shape[-2])).T
         if cores:
             middle = joined(cores, 0).to(dtype).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
             left, right = (left, middle @ right) if middle.shape[0] < middle.shape[1] else (left @ middle, right)

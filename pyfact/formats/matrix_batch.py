@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..backends.calls import Update
+from ..checks import MAX_RANK
 from .base import Factor, Factors, Grid, stacked, xavier
 
 
@@ -13,12 +14,13 @@ def _side_by_side(factors: Tensor) -> Tensor:
 
 
 class MatrixBatch:
-    rank_count = 1
+    rank_count, max_rank, cuts_fused_linears = 1, MAX_RANK, True
 
     def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
         return {}
 
-    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+    def own(self, ranks: Sequence[int], block: int, out_features: int, in_features: int) -> dict[str, Factor]:
+        grid = Grid.of(out_features, in_features, block)
         shape = (*grid, block, ranks[0])
         return {"u": Factor(shape, xavier(block, ranks[0])), "v": Factor(shape, "zeros")}
 

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..backends.calls import Update
+from ..checks import MAX_RANK
 from .base import Factor, Factors, Grid, xavier
 
 
 class TensorTrain:
-    rank_count = 2
+    rank_count, max_rank, cuts_fused_linears = 2, MAX_RANK, True
 
     def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
         r1, r2 = ranks
         return {"u": Factor((block, r1), xavier(block, r1)), "v": Factor((block, r2), "zeros")}
 
-    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+    def own(self, ranks: Sequence[int], block: int, out_features: int, in_features: int) -> dict[str, Factor]:
+        grid = Grid.of(out_features, in_features, block)
         return {"core": Factor((*grid, *ranks), xavier(*ranks))}
 
     def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:

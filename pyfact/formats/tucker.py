@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..backends.calls import Update
+from ..checks import MAX_RANK
 from ..reference import tucker_core
 from .base import Factor, Factors, Grid, stacked, xavier
 from .tt import TensorTrain
 
 
 class Tucker:
-    rank_count = 3
+    rank_count, max_rank, cuts_fused_linears = 3, MAX_RANK, True
 
     def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
         return TensorTrain().shared(ranks[1:], block) | {"core": Factor(ranks, xavier(*ranks[1:]))}
 
-    def own(self, ranks: Sequence[int], block: int, grid: Grid) -> dict[str, Factor]:
+    def own(self, ranks: Sequence[int], block: int, out_features: int, in_features: int) -> dict[str, Factor]:
+        grid = Grid.of(out_features, in_features, block)
         return {"p": Factor((*grid, ranks[0]), xavier(ranks[0], ranks[0]))}
 
     def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:

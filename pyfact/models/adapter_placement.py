@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from ..config import UniAdapterConfig
 from ..nn.factors import Switch
+from ..nn.frozen import is_ours, like_weight, shape_of
 from ..nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapter
+from .beside_mlp import BesideMlp
 from .blocks import conventions
 from .blocks.fused import has_its_familys_forward
 from .blocks.run import Branch
 from .blocks.watch import is_as_written
-from .family import Block, PreNorm
+from .family import Block
 from .fusion import fuse
 from .holder import Holder
+from .layouts import Decoder, PreNorm
 
 
 @dataclass(eq=False)
@@ -25,7 +28,7 @@ class Site:
     """One block and its adapters, by modality. Its methods serve when the block cannot run fused."""
 
     block: nn.Module
-    layout: PreNorm | str
+    layout: PreNorm | BesideMlp | str
     adapters: dict[str, UniAdapter]
     query_residual: bool
     switch: Switch
@@ -47,6 +50,8 @@ class Site:
         block = self.block
         if self.layout == "bert":  # it reaches `post_norm_chunk`
             return type(block).forward(block, *args, **kwargs)
+        if isinstance(self.layout, BesideMlp):
+            return self.layout.run(self._add_branches if self.switch.on else None, args, kwargs)
         if not torch.compiler.is_compiling() and not is_as_written(type(block)):
             warnings.warn(
                 f"UniAdapter replaces {type(block).__name__}.forward, so its patch has no effect", stacklevel=2
@@ -106,81 +111,115 @@ class KeyValueSite:
         return output + self.adapter(inputs[0]) if self.switch.on else output
 
 
+def _layout(block: Block) -> PreNorm | BesideMlp | str | None:
+    layout = block.family.layout
+    if layout == "bert" and hasattr(block.module, "crossattention"):
+        return None
+    return layout if isinstance(layout, PreNorm | str) else BesideMlp.of(block)
+
+
 def _modalities(block: Block) -> tuple[str, ...]:
-    layout, crosses = block.family.layout, hasattr(block.module, "crossattention")
-    if not isinstance(layout, PreNorm | str) or (layout == "bert" and crosses):
-        raise ValueError(
-            f"UniAdapter has no place in {block.path} ({type(block.module).__name__}): it needs a pre-norm block, "
-            "a BERT encoder layer or a BLIP layer. FacT adapts this model."
-        )
-    return ("text", "cross") if crosses else ("visual",) if block.tower == "vision" else ("text",)
+    if block.family.layout == "blip" and hasattr(block.module, "crossattention"):
+        return "text", "cross"
+    return ("visual",) if block.tower == "vision" else ("text",)
 
 
-def _check_replaceable(block: Block, replacing: Holder | None) -> None:
-    """Except in BERT, UniAdapter redoes the block's forward, so a subclass's or a patched one would be lost."""
-    ours = replacing is not None and (block.module, "forward") in replacing.overrides
-    patched = "forward" in vars(block.module) and not ours
-    if block.family.layout != "bert" and (patched or not has_its_familys_forward(block)):
+def _check_replaceable(block: Block, layout: PreNorm | BesideMlp | str) -> None:
+    """Except in BERT, UniAdapter stands in for the block's forward, so a patched one would be lost."""
+    patched = "forward" in vars(block.module) and not is_ours(vars(block.module)["forward"])
+    is_redone = not isinstance(layout, BesideMlp)
+    if layout != "bert" and (patched or (is_redone and not has_its_familys_forward(block))):
         raise ValueError(f"{block.path} has a forward of its own, which UniAdapter would replace")
 
 
-def plan_uniadapter(
-    holder: Holder, config: UniAdapterConfig, blocks: Sequence[Block], replacing: Holder | None
-) -> Callable[[], None]:
-    """Gives the holder its adapters, and returns the step that changes the model."""
-    one_width = len({block.width for block in blocks}) == 1
-
-    def name_of(block: Block, modality: str) -> str:
-        # Encoders of different widths cannot share a down-projection; text and cross still do.
-        group = (
-            modality if not config.share else "shared" if one_width else "visual" if modality == "visual" else "text"
-        )
-        return f"{group}.layer{block.layer}"
-
-    served: dict[str, set[str]] = {}
-    for block in blocks:
-        for modality in _modalities(block):
-            served.setdefault(name_of(block, modality), set()).add(modality)
-        _check_replaceable(block, replacing)
-
-    sites: dict[nn.Module, Site] = {}
-    hooks: list[tuple[nn.Module, KeyValueSite]] = []
-    adapters: dict[str, UniAdapter] = {}
-    options = LayerOptions(
-        activation=config.activation, bias=config.bias, input_norm=config.input_norm, cross_norm=config.cross_norm
+def _no_place(blocks: Sequence[Block]) -> str:
+    others = f" and {len(blocks) - 1} more" if len(blocks) > 1 else ""
+    return (
+        f"UniAdapter has no place in {blocks[0].path} ({type(blocks[0].module).__name__}){others}: it needs a block "
+        "with one feed-forward layer, and in BERT's kind no cross-attention. FacT adapts this model."
     )
-    for block in blocks:
-        like, layout = block.first_weight, block.family.layout
-        assert isinstance(layout, PreNorm | str)
-        names = {modality: name_of(block, modality) for modality in _modalities(block)}
-        for name in names.values():
-            if name not in adapters:
-                adapters[name] = UniAdapter(
-                    block.width,
-                    config.bottleneck,
-                    config.scale,
-                    modalities=[modality for modality in MODALITIES if modality in served[name]],
-                    device=like.device,
-                    dtype=like.dtype,
-                    _initialize=False,
-                    **options,
+
+
+class UniAdapterPlacement:
+    """Making one gives the holder its adapters and checks everything. Only `attach` changes the model."""
+
+    def __init__(self, holder: Holder, config: UniAdapterConfig, blocks: Sequence[Block]) -> None:
+        layouts = [(block, _layout(block)) for block in blocks]
+        self.holder, self.config = holder, config
+        self.blocks = [block for block, layout in layouts if layout is not None]
+        self.left_out = [block for block, layout in layouts if layout is None]
+        if not self.blocks or not all(block.is_discovered for block in self.left_out):
+            raise ValueError(_no_place(self.left_out))
+        self.sites: dict[nn.Module, Site] = {}
+        self.key_value_sites: dict[nn.Module, KeyValueSite] = {}
+        adapters = self._adapters()
+        for block, layout in layouts:
+            if layout is not None:
+                _check_replaceable(block, layout)
+                self.sites[block.module] = Site(
+                    block.module, layout, adapters[block.module], config.query_residual, holder.switch
                 )
-                holder.add(name, adapters[name])
-        mine = {modality: adapters[name] for modality, name in names.items()}
-        sites[block.module] = Site(block.module, layout, mine, config.query_residual, holder.switch)
-        holder.adapted_blocks[block.module] = None
-        for role, path in (("cross_k", "key"), ("cross_v", "value")) if config.kv_rank and "cross" in mine else ():
+                holder.adapted_blocks[block.module] = None
+                self._place_key_value_adapters(block)
+        if config.kv_rank and not self.key_value_sites:
+            raise ValueError(
+                "kv_rank asks for key/value adapters, but this model has no cross-attention of BLIP's kind"
+            )
+
+    def _adapters(self) -> dict[nn.Module, dict[str, UniAdapter]]:
+        """Each block's, by modality."""
+        config, one_width = self.config, len({block.width for block in self.blocks}) == 1
+        users: dict[str, list[tuple[Block, str]]] = {}
+        for block in self.blocks:
+            for modality in _modalities(block):
+                # Encoders of different widths cannot share a down-projection; text and cross still do.
+                own = "visual" if modality == "visual" else "text"
+                name = f"{modality if not config.share else 'shared' if one_width else own}.layer{block.layer}"
+                if name in users and users[name][0][0].width != block.width:
+                    name = f"{block.tower}_own.layer{block.layer}"
+                users.setdefault(name, []).append((block, modality))
+        options = LayerOptions(
+            activation=config.activation, bias=config.bias, input_norm=config.input_norm, cross_norm=config.cross_norm
+        )
+        found: dict[nn.Module, dict[str, UniAdapter]] = {block.module: {} for block in self.blocks}
+        for name, served in users.items():
+            like = like_weight(served[0][0].first_layer)
+            adapter = UniAdapter(
+                served[0][0].width,
+                config.bottleneck,
+                config.scale,
+                modalities=[modality for modality in MODALITIES if modality in {own for _, own in served}],
+                device=like.device,
+                dtype=like.dtype,
+                _initialize=False,
+                **options,
+            )
+            for block, modality in served:
+                found[block.module][modality] = self.holder.add(name, adapter)
+        return {block.module: {m: found[block.module][m] for m in _modalities(block)} for block in self.blocks}
+
+    def _place_key_value_adapters(self, block: Block) -> None:
+        if not (self.config.kv_rank and "cross" in _modalities(block)):
+            return
+        for role, path in (("cross_k", "key"), ("cross_v", "value")):
             linear = block.module.get_submodule(f"crossattention.self.{path}")
-            fresh = KeyValueAdapter(like, vars(linear)["in_features"], vars(linear)["out_features"], config.kv_rank)
-            hooks.append((linear, KeyValueSite(holder.add(f"{block.tower}.{role}", fresh), holder.switch)))
-    if config.kv_rank and not hooks:
-        raise ValueError("kv_rank asks for key/value adapters, but this model has no cross-attention")
+            fresh = KeyValueAdapter(like_weight(linear), *reversed(shape_of(linear)), self.config.kv_rank)
+            adapter = self.holder.add(f"{block.tower}.{role}", fresh)
+            self.key_value_sites[linear] = KeyValueSite(adapter, self.holder.switch)
 
-    def attach() -> None:
-        for module, site in sites.items():
+    def attach(self) -> None:
+        holder, fused_branches = self.holder, {}
+        for block in self.blocks:
+            site = self.sites[block.module]
             if site.layout == "bert":
-                holder.override(module, "feed_forward_chunk", site.post_norm_chunk)
-        fuse(holder, blocks, sites)
-        holder.hooks += [linear.register_forward_hook(site.hook) for linear, site in hooks]
-
-    return attach
+                holder.override(block.module, "feed_forward_chunk", site.post_norm_chunk)
+            if isinstance(site.layout, BesideMlp):
+                holder.hooks += site.layout.listen()
+            if not isinstance(site.layout, BesideMlp) or isinstance(block.family.layout, Decoder):
+                fused_branches[block.module] = site
+            else:
+                holder.override(block.module, "forward", site.unfused)
+        fuse(holder, self.blocks, fused_branches)
+        holder.hooks += [linear.register_forward_hook(site.hook) for linear, site in self.key_value_sites.items()]
+        if self.left_out:
+            warnings.warn(_no_place(self.left_out), stacklevel=4)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .. import backends, checks
 from .blocks.fused import Outcome, listener
@@ -75,14 +76,17 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
     It changes nothing: random states, buffers and any cache among the inputs stay as they were.
     """
     model, (root, holder) = unwrap(model), require_holder(model)
-    blocks, buffers = find_blocks(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
+    blocks, buffers = (
+        find_blocks(model, holder.coverage.rules),
+        [(buffer, buffer.clone()) for buffer in model.buffers()],
+    )
     kwargs = {
         name: copy.deepcopy(value) if hasattr(value, "get_seq_length") else value for name, value in kwargs.items()
     }
     inputs: dict[nn.Module, tuple[Tensor, torch.dtype]] = {}
 
     def note_input(block: nn.Module, given: tuple[object, ...], named: dict[str, object]) -> None:
-        x = next(value for value in (*given, *named.values()) if isinstance(value, Tensor))
+        x = next(t for t in (*tree_leaves((given, named)), next(block.parameters())) if isinstance(t, Tensor))
         inputs[block] = x.new_empty(0), checks.autocast_dtype(x) or x.dtype
 
     hooks = [block.module.register_forward_pre_hook(note_input, with_kwargs=True) for block in blocks]

@@ -2,56 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import permutations
 from operator import attrgetter
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import checks
 from ..config import ROLES
+from ..nn.frozen import is_linear, shape_of
+from .discovery.layouts import layout_of
+from .discovery.roles import Roles, roles_in
+from .discovery.structure import linears_in, unknown_blocks
+from .discovery.towers import tower_of
+from .layouts import Decoder, OwnAttention, PreNorm
+from .segments import Linear, cut_linears
 
-INLINE_SILU = "silu()"  # as an activation's path: the MLP calls F.silu itself
-
-
-@dataclass(frozen=True)
-class PreNorm:
-    """A block that computes h = x + attention(norm1(x)), then h + mlp(norm2(h)). Entries are paths from the block.
-
-    UniAdapter needs the first six. Block fusion also needs `heads`, and a name for each further module.
-    """
-
-    norm1: str
-    attention: str
-    norm2: str
-    mlp: str = "mlp"
-    after_attention: tuple[str, ...] = ()  # what each branch passes before it joins the stream
-    after_mlp: tuple[str, ...] = ()
-    heads: str | None = None
-    attention_scale: str | None = None
-    attention_dropout: str | None = None  # a probability, such as an nn.Dropout's `p`
-    activation: str | None = None
-    head_norms: tuple[str, ...] = ()  # of q and of k
-    inside_attention: tuple[str, ...] = ()  # what the mixed values pass before the output projection
-    attention_tail: tuple[str, ...] = ()  # what the attention module applies after that projection
-    inside_mlp: tuple[str, ...] = ()  # between the activation and the down-projection
-    mlp_tail: tuple[str, ...] = ()
-    convention: str = "plain"  # how the block takes a mask: "transformers", "timm", or not at all ("plain", "explicit")
-    projection_order: str = "qkv"  # in which the attention calls them, and so draws their dropout masks
-
-    def __post_init__(self) -> None:
-        checks.check_choice("convention", self.convention, ("plain", "explicit", "transformers", "timm"))
-        checks.check_choice("projection_order", self.projection_order, tuple(map("".join, permutations("qkv"))))
-
-
-@dataclass(frozen=True)
-class OwnAttention:
-    """A block whose attention stays the model's, such as a windowed one, and calls our linears. Its MLP is fused."""
-
-    mlp: str
-    activation: str
-    inside_mlp: tuple[str, ...] = ()
-    mlp_tail: tuple[str, ...] = ()
+# How blocks, linears and heads are found. An adapter is loaded by the rules that placed it.
+FIRST_RULES = 1  # the families' linears only, fused ones in equal parts, and the heads that the families name
+RULES = 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +30,8 @@ class Family:
         name: stored with each adapter, and checked when it is loaded.
         block: the block's class, or its dotted name.
         linears: the role of each linear, by its path from the block. A fused linear has a tuple of roles, in the
-            order of its rows. The first one's input width is the block size d. Cross-attention may be absent.
+            order of its rows, or a dict of their widths. The first one's input width is the block size d.
+            Cross-attention may be absent.
         tower: the encoder's name in the stored keys.
         towers: another name for blocks that lie inside a module whose class name starts with the key.
         heads: attribute names of the task head, on any module above the blocks.
@@ -73,12 +42,12 @@ class Family:
 
     name: str
     block: type[nn.Module] | str
-    linears: Mapping[str, str | tuple[str, ...]]
+    linears: Mapping[str, str | tuple[str, ...] | Mapping[str, int]]
     tower: str = "vision"
     towers: Mapping[str, str] = field(default_factory=dict)
     heads: Sequence[str] = ("classifier", "head")
     embeddings: str | None = None
-    layout: PreNorm | OwnAttention | str | None = None
+    layout: PreNorm | Decoder | OwnAttention | str | None = None
     readers: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -104,6 +73,13 @@ class Family:
         return [path for path in required if find(block, path) is None]
 
 
+class Discovered(Family):
+    """What was found out about one block. A role may occur twice in it, and a linear may have none."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
 class Block(NamedTuple):
     module: nn.Module
     path: str
@@ -113,10 +89,15 @@ class Block(NamedTuple):
     layer: int
     width: int
     ancestors: list[nn.Module]  # from the model down
+    linears: tuple[Linear, ...]  # the first gives the width
 
     @property
-    def first_weight(self) -> Tensor:
-        return weight_of(self.module.get_submodule(next(iter(self.family.linears))))
+    def first_layer(self) -> nn.Module:
+        return self.module.get_submodule(self.linears[0].path)
+
+    @property
+    def is_discovered(self) -> bool:
+        return isinstance(self.family, Discovered)
 
 
 FAMILIES: list[Family] = []
@@ -150,56 +131,75 @@ def module_at(module: nn.Module, path: str) -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
-def _weight_or_none(layer: object) -> Tensor | None:
-    weight = layer.in_proj_weight if isinstance(layer, nn.MultiheadAttention) else getattr(layer, "weight", None)
-    return weight if isinstance(weight, Tensor) else None
-
-
-def weight_of(layer: nn.Module) -> Tensor:
-    weight = _weight_or_none(layer)
-    if weight is None:
-        raise ValueError(f"a {type(layer).__name__} has no single weight to adapt")
-    return weight
-
-
 def _family_of(module: nn.Module, path: str, by_class: Mapping[str, list[Family]]) -> Family | None:
     candidates = [family for cls in type(module).__mro__ for family in by_class.get(class_name(cls), ())]
     for family in candidates:
-        if not family.missing_from(module):
+        found = [layer for place in family.linears if (layer := module_at(module, place)) is not None]
+        if not family.missing_from(module) and (family in USER_FAMILIES or all(map(is_linear, found))):
             return family
-    if candidates:
+    if candidates and candidates[0] in USER_FAMILIES:
         missing = ", ".join(candidates[0].missing_from(module))
         raise ValueError(f"{path} is a {candidates[0].name} block ({type(module).__name__}), but it has no {missing}")
     return None
 
 
-def find_blocks(model: nn.Module) -> list[Block]:
-    """Every known block, numbered by tower. A new stage starts wherever the width changes."""
+class _Numbering:
+    """Numbers the blocks of each tower. A new stage starts wherever the width changes."""
+
+    def __init__(self, model: nn.Module, rules: int) -> None:
+        self.model, self.rules = model, rules
+        self.blocks: list[Block] = []
+        self.last: dict[str, Block] = {}
+
+    def ancestors(self, path: str) -> list[nn.Module]:
+        steps = path.split(".")
+        return [self.model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
+
+    def add(self, module: nn.Module, path: str, family: Family, tower: str, roles: Mapping[str, Roles]) -> None:
+        if others := [place for place in roles if not is_linear(module.get_submodule(place))]:
+            kind = type(module.get_submodule(others[0])).__name__
+            raise ValueError(f"{path}.{others[0]} is a {kind}, not an nn.Linear")
+        given = {place: widths for place, widths in family.linears.items() if isinstance(widths, Mapping)}
+        linears = cut_linears(module, roles, given, isinstance(family, Discovered), self.rules == FIRST_RULES)
+        before, width = self.last.get(tower), shape_of(module.get_submodule(linears[0].path))[1]
+        stage, layer = (0, 0) if before is None else (before.stage + (before.width != width), before.layer + 1)
+        self.last[tower] = Block(module, path, family, tower, stage, layer, width, self.ancestors(path), linears)
+        self.blocks.append(self.last[tower])
+
+    def add_known(self, module: nn.Module, path: str, family: Family) -> None:
+        names = [cls.__name__ for ancestor in self.ancestors(path) for cls in type(ancestor).__mro__]
+        towers = [tower for prefix, tower in family.towers.items() if any(name.startswith(prefix) for name in names)]
+        roles = {place: family.roles_of(place) for place in family.linears if module_at(module, place) is not None}
+        if self.rules != FIRST_RULES and family not in USER_FAMILIES:
+            roles |= {place: () for place, _, _ in linears_in(module) if place not in roles}
+        self.add(module, path, family, towers[0] if towers else family.tower, roles)
+
+    def add_unknown(self, module: nn.Module, path: str) -> None:
+        roles = roles_in(module)
+        reads_stream = [place for place, own in roles.items() if {"q", "gate", "up"}.intersection(own)]
+        roles = {place: roles[place] for place in (*reads_stream[:1], *roles)}
+        crosses = any(role.startswith("cross_") for own in roles.values() for role in own)
+        tower = tower_of(path, self.ancestors(path), crosses)
+        family = Discovered("transformer", type(module), roles, tower, layout=layout_of(module, roles))
+        self.add(module, path, family, tower, roles)
+
+
+def find_blocks(model: nn.Module, rules: int = RULES) -> list[Block]:
+    """The blocks of known families come first, so that they keep their numbers under either rules."""
     by_class: dict[str, list[Family]] = {}
     for known in (*USER_FAMILIES, *FAMILIES):
         by_class.setdefault(known.block_name, []).append(known)
-    modules, blocks = dict(model.named_modules()), []
-    last: dict[str, Block] = {}
-    for path, module in modules.items():
-        family = _family_of(module, path, by_class)
-        if family is None:
-            continue
-        steps = path.split(".")
-        ancestors = [modules[".".join(steps[:depth])] for depth in range(len(steps))]
-        names = [cls.__name__ for ancestor in ancestors for cls in type(ancestor).__mro__]
-        towers = [tower for prefix, tower in family.towers.items() if any(name.startswith(prefix) for name in names)]
-        tower, first = towers[0] if towers else family.tower, next(iter(family.linears))
-        weight = _weight_or_none(find(module, first))
-        if weight is None or weight.dim() != 2:
-            raise ValueError(f"{path}.{first} is a {type(find(module, first)).__name__}, not an nn.Linear")
-        before, width = last.get(tower), weight.shape[1]
-        stage, layer = (0, 0) if before is None else (before.stage + (before.width != width), before.layer + 1)
-        last[tower] = Block(module, path, family, tower, stage, layer, width, ancestors)
-        blocks.append(last[tower])
-    if not blocks:
-        looked_for = dict.fromkeys(f"{f.block_name.rpartition('.')[2]} ({f.name})" for f in (*USER_FAMILIES, *FAMILIES))
+    numbering = _Numbering(model, rules)
+    for path, module in model.named_modules():
+        if family := _family_of(module, path, by_class):
+            numbering.add_known(module, path, family)
+    described = {block.module for block in numbering.blocks}
+    if rules != FIRST_RULES and model not in described:
+        for found in unknown_blocks(model, described):
+            numbering.add_unknown(found.module, found.path)
+    if not numbering.blocks:
         raise ValueError(
-            f"{type(model).__name__} is an unknown architecture: it has no transformer block that pyfact knows. "
-            f"Looked for: {', '.join(looked_for)}. Describe yours with pyfact.register_family."
+            f"{type(model).__name__} is an unknown architecture: it has no transformer blocks (looked for repeated "
+            "blocks of linear layers, as in ViT, BERT or Llama; pyfact.register_family describes other kinds)"
         )
-    return blocks
+    return numbering.blocks

@@ -14,9 +14,9 @@ def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, A
     last: dict[str, tuple[Block, FusedBlock]] = {}
     for block in blocks:
         if description_for(block) is None:
-            holder.adapted_blocks[block.module] = "its family has no layout"
+            holder.adapted_blocks[block.module] = "the kernels know no layout for it"
             continue
-        fused = FusedBlock(block, holder.switch, holder.op, adapters[block.module] if adapters else None)
+        fused = FusedBlock(block, holder.switch, holder.op, (adapters or {}).get(block.module))
         if "forward" not in vars(fused.host):
             holder.override(fused.host, "forward", fused.forward)
             last[block.tower] = block, fused
@@ -28,6 +28,10 @@ def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, A
 
 def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:
     """For the towers that have an adapter. The others then keep nothing for a backward pass."""
+    stacks = {block.ancestors[-1]: block for block in reversed(blocks) if block.module in holder.adapted_blocks}
+    for first in stacks.values():
+        if first.is_discovered and hasattr(first.module, "gradient_checkpointing"):
+            holder.hooks.append(first.module.register_forward_pre_hook(unread.require_input_gradient))
     for block in blocks:
         path = block.family.embeddings if block.layer == 0 and block.module in holder.adapted_blocks else None
         found = [module for ancestor in block.ancestors if path and (module := module_at(ancestor, path)) is not None]

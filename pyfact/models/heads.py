@@ -5,96 +5,161 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .family import Block, find, package_of
+from ..nn import quantised
+from ..nn.frozen import weight_of
+from .family import find
+
+Head = nn.Module | Tensor
+Heads = Mapping[str, Head]
+
+_OUTPUT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+# Beside one of these, a head's other modules do not count classes.
+_CLASSIFIERS = (
+    *("classifier", "score", "classification_head", "decode_head", "auxiliary_head"),
+    *("class_labels_classifier", "class_predictor"),
+)
+_WITH_NO_OBJECT_CLASS = ("class_labels_classifier", "class_predictor")
 
 
-def find_heads(model: nn.Module, blocks: Sequence[Block], named: Sequence[str] | None) -> dict[str, str]:
-    """The path of each head, by the name that it is stored under."""
-    if named is not None:
-        for path in named:
-            if not isinstance(find(model, path), nn.Module):
-                raise ValueError(f"head names {path!r}, but {type(model).__name__} has no such module")
-            if any(f"{block.path}.".startswith(f"{path}.") or path.startswith(f"{block.path}.") for block in blocks):
-                raise ValueError(f"head names {path!r}, which overlaps the transformer's blocks")
-        return {path: path for path in named}
-    paths: dict[str, str] = {}
-    for block in blocks:
-        if block.layer:
-            continue
-        for depth, ancestor in enumerate(block.ancestors):
-            # A user's own wrapper does not follow the library's names.
-            usual = () if package_of(ancestor) == package_of(block.module) else ("classifier", "head")
-            for name in (*block.family.heads, *usual):
-                head = ancestor._modules.get(name)
-                path = ".".join([*block.path.split(".")[:depth], name])
-                if head is not None and list(head.parameters()) and path not in paths.values():
-                    paths[path if name in paths else name] = path
-    return paths
+def head_at(model: nn.Module, path: str) -> Head | None:
+    owner, _, name = path.rpartition(".")
+    module = find(model, owner) if owner else model
+    if not isinstance(module, nn.Module):
+        return None
+    return {**module._modules, **module._parameters, **module._buffers}.get(name)
 
 
-def head_tensors(heads: Mapping[str, nn.Module]) -> dict[str, Tensor]:
-    return {
-        f"head.{name}.{key}": tensor
-        for name, head in heads.items()
-        for key, tensor in head.state_dict(keep_vars=True).items()
-    }
+def heads_at(model: nn.Module, paths: Mapping[str, str]) -> dict[str, Head]:
+    heads = {name: head_at(model, path) for name, path in paths.items()}
+    if missing := [paths[name] for name, head in heads.items() if head is None]:
+        raise ValueError(f"this {type(model).__name__} has no {missing[0]}, which is part of the adapter's head")
+    return {name: head for name, head in heads.items() if head is not None}
 
 
-def _last_linear(head: nn.Module) -> tuple[str, nn.Linear] | None:
-    linears = [(path, module) for path, module in head.named_modules() if isinstance(module, nn.Linear)]
-    return linears[-1] if linears else None
+def tensors_of(head: Head) -> dict[str, Tensor]:
+    """By what follows the head's own path in theirs."""
+    if isinstance(head, Tensor):
+        return {"": head}
+    return {f".{key}": tensor for key, tensor in head.state_dict(keep_vars=True).items()}
 
 
-def resized(name: str, head: nn.Module, shapes: Mapping[str, Sequence[int]]) -> nn.Module:
-    """The head itself, or a copy for the number of classes that `shapes` has."""
-    last = _last_linear(head)
-    shape = None if last is None else shapes.get(".".join(filter(None, ("head", name, last[0], "weight"))))
-    if last is None or shape is None or len(shape) != 2 or shape[1] != last[1].in_features:
-        return head
-    if shape[0] in (0, last[1].out_features):
-        return head
-    head = copy.deepcopy(head)
-    linear = head.get_submodule(last[0])
-    linear.out_features = shape[0]  # type: ignore[assignment]
-    for key, old in list(linear.named_parameters(recurse=False)):
-        setattr(linear, key, nn.Parameter(old.new_empty(shape[0], *old.shape[1:])))
+def head_tensors(heads: Heads) -> dict[str, Tensor]:
+    return {f"head.{name}{key}": tensor for name, head in heads.items() for key, tensor in tensors_of(head).items()}
+
+
+def set_trainable(head: Head, trainable: bool) -> Head:
+    for parameter in head.parameters() if isinstance(head, nn.Module) else [head]:
+        if isinstance(parameter, nn.Parameter) and parameter.is_floating_point():
+            parameter.requires_grad_(trainable)
     return head
 
 
-def class_count(heads: Mapping[str, nn.Module]) -> int | None:
-    counts = {last[1].out_features for last in map(_last_linear, heads.values()) if last is not None}
+def quantised_layers(head: Head) -> list[nn.Linear]:
+    members = head.modules() if isinstance(head, nn.Module) else ()
+    return [layer for layer in members if isinstance(layer, nn.Linear) and quantised.bits_of(layer.weight)]
+
+
+def trainable_copy(head: Head) -> Head:
+    """Its quantised linears become plain ones."""
+    plain: dict[int, object] = {}
+    for layer in quantised_layers(head):
+        weight = weight_of(layer)
+        linear = nn.Linear(layer.in_features, layer.out_features, False, "meta").train(layer.training)
+        linear.weight = nn.Parameter(weight.to(weight.dtype if layer.bias is None else layer.bias.dtype).contiguous())
+        linear.bias, plain[id(layer)] = copy.deepcopy(layer.bias), linear
+    return set_trainable(copy.deepcopy(head, plain), True)
+
+
+def _output_layer(head: Head) -> tuple[str, nn.Module] | None:
+    members = head.named_modules() if isinstance(head, nn.Module) else ()
+    layers = [(path, module) for path, module in members if isinstance(module, _OUTPUT_LAYERS)]
+    linears = [layer for layer in layers if isinstance(layer[1], nn.Linear)]
+    return ([layer for layer in layers if layer[0] == "classifier"] or linears or layers or [None])[-1]
+
+
+def _output_layers(heads: Heads) -> dict[str, tuple[str, nn.Module]]:
+    """Of the heads that give classes."""
+    layers = {name: layer for name, head in heads.items() if (layer := _output_layer(head))}
+    return {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in _CLASSIFIERS} or layers
+
+
+def resize(heads: Heads, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Gives the heads the number of classes that `shapes` has. New tensors are left unwritten."""
+    for name, head in heads.items():
+        path, layer = _output_layer(head) or ("", None)
+        shape = shapes.get(".".join(filter(None, ("head", name, path, "weight"))))
+        if layer is None or not shape or not shape[0] or tuple(shape[1:]) != layer.weight.shape[1:]:
+            continue
+        if shape[0] != len(layer.weight) and not name.endswith("pre_classifier"):
+            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", shape[0])
+            for key, old in list(layer.named_parameters(recurse=False)):
+                setattr(layer, key, nn.Parameter(old.new_empty(shape[0], *old.shape[1:])))
+
+
+def class_count(heads: Heads) -> int | None:
+    layers = [layer for _, layer in _output_layers(heads).values()]
+    counts = {vars(layer)["out_features" if isinstance(layer, nn.Linear) else "out_channels"] for layer in layers}
     return counts.pop() if len(counts) == 1 else None
 
 
-def _owners(model: nn.Module, paths: Mapping[str, str]) -> list[nn.Module]:
-    return [model.get_submodule(path.rpartition(".")[0]) for path in paths.values()]
+def label_counts(heads: Heads) -> tuple[int, ...]:
+    """How many labels may go with the heads. A detector's last class, "no object", may have none."""
+    count = class_count(heads)
+    if count is None:
+        return ()
+    return (count - 1, count) if any(name.endswith(_WITH_NO_OBJECT_CLASS) for name in heads) else (count,)
+
+
+def _owners(model: nn.Module, paths: Mapping[str, str], heads: Heads) -> list[nn.Module]:
+    return [model.get_submodule(paths[name].rpartition(".")[0]) for name in _output_layers(heads)]
 
 
 def read_labels(model: nn.Module, paths: Mapping[str, str]) -> list[str] | None:
     """The class names that a transformers config gives this head."""
-    count = class_count({name: model.get_submodule(path) for name, path in paths.items()})
-    for owner in _owners(model, paths):
+    heads = heads_at(model, paths)
+    for owner in _owners(model, paths, heads):
         names = find(owner, "config.id2label")
-        if isinstance(names, Mapping) and count and sorted(map(int, names)) == list(range(count)):
+        is_whole = isinstance(names, Mapping) and sorted(map(int, names)) == list(range(len(names)))
+        if isinstance(names, Mapping) and is_whole and len(names) in label_counts(heads):
             return [str(names[index]) for index in sorted(names, key=int)]
     return None
 
 
-def install_heads(
-    model: nn.Module, paths: Mapping[str, str], heads: Mapping[str, nn.Module], labels: Sequence[str] | None
-) -> None:
-    """Puts the heads in place, and brings the model's own record of its classes in line with them."""
-    count = class_count(heads)
-    for name, path in paths.items():
-        heads[name].train(model.get_submodule(path).training)
-        model.set_submodule(path, heads[name])
-    if count is None:
+def put_heads(model: nn.Module, paths: Mapping[str, str], heads: Heads, with_ties: bool = True) -> None:
+    """`with_ties` also replaces the model's other references to the old head's modules and parameters."""
+    replacements: dict[int, Head] = {}
+    for name, old in heads_at(model, paths).items():
+        new, (owner, _, attribute) = heads[name], paths[name].rpartition(".")
+        if new is old:
+            continue
+        if isinstance(new, nn.Module) and isinstance(old, nn.Module):
+            new.train(old.training)
+            parts = dict(new.named_modules()) | dict(new.named_parameters())
+            members = (*old.named_modules(), *old.named_parameters())
+            replacements |= {id(part): parts[key] for key, part in members if key in parts}
+        replacements[id(old)] = new
+        setattr(model.get_submodule(owner), attribute, new)
+    for module in list(model.modules()) if with_ties and replacements else ():
+        for attribute, member in (module._modules | module._parameters).items():
+            if id(member) in replacements:
+                setattr(module, attribute, replacements[id(member)])
+
+
+def write_labels(model: nn.Module, paths: Mapping[str, str], labels: Sequence[str] | None) -> None:
+    """Brings the model's own record of its classes in line with its head."""
+    heads = heads_at(model, paths)
+    if not (counts := label_counts(heads)):
         return
-    for owner in _owners(model, paths):
+    count = len(labels) if labels else counts[0]
+    for owner in _owners(model, paths, heads):
         for attribute in ("num_labels", "num_classes"):
             if isinstance(vars(owner).get(attribute), int):
                 setattr(owner, attribute, count)
         config = find(owner, "config")
-        if hasattr(config, "id2label") and hasattr(config, "label2id"):
+        if hasattr(config, "id2label") and hasattr(config, "label2id") and not _is_vocabulary(config, count):
             names = labels or [f"LABEL_{index}" for index in range(count)]
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+
+
+def _is_vocabulary(config: object, count: int) -> bool:
+    return count == getattr(config, "vocab_size", None) != len(getattr(config, "id2label", ()))

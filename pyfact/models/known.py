@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from .family import FAMILIES, INLINE_SILU, Family, OwnAttention, PreNorm
+from .family import FAMILIES, Family
+from .layouts import INLINE_SILU, OwnAttention, PreNorm
 
 QKV = ("q", "k", "v")
 Linears = dict[str, str | tuple[str, ...]]

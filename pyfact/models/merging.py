@@ -1,30 +1,48 @@
 """Folding FacT into the weights, one layer at a time."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..config import FacTConfig
-from ..nn.factors import Binding
+from ..nn import quantised
+from ..nn.binding import Binding
+from ..nn.frozen import stored_weight, weight_of
 from ..numerics import sum_dtype
-from .family import weight_of
 from .holder import Holder, require_holder
 from .lifecycle import Model, detach, is_sharded
 
 MERGE_LOSS_TO_WARN_AT = 0.01
 
 
-def fact_layers(model: nn.Module, action: str) -> tuple[nn.Module, Holder, list[tuple[nn.Module, Binding]]]:
-    """The adapted layers of a model whose adapter can be folded into its weights."""
+def foldable(model: nn.Module, action: str) -> tuple[nn.Module, Holder]:
+    """A model whose adapter is a sum of weight updates."""
     root, holder = require_holder(model)
     if not isinstance(holder.config, FacTConfig):
         raise ValueError(f"cannot {action} a UniAdapter: it is non-linear, so it cannot be folded into the weights")
     if is_sharded(root):
         raise ValueError(f"cannot {action} a sharded model: save the adapter, and load it into an unsharded one")
-    bindings = [(layer, vars(layer)["binding"]) for layer, _ in holder.classes]
-    return root, holder, [(layer, binding) for layer, binding in bindings if binding is not None]
+    return root, holder
+
+
+def _check_writable(root: nn.Module, holder: Holder) -> None:
+    owners = Counter(id(parameter) for module in root.modules() for parameter in module._parameters.values())
+    remedy = "save the adapter, load it into a plain copy of the backbone, and merge that"
+    for path, layer in root.named_modules():
+        if layer not in holder.bindings:
+            continue
+        weight = stored_weight(layer)
+        if bits := quantised.bits_of(weight):
+            raise ValueError(
+                f"cannot merge: {path} is quantised to {bits} bits, whose rounding would lose the update; {remedy}"
+            )
+        if id(weight) not in owners or (weight.is_meta and "_hf_hook" in vars(layer)):
+            raise ValueError(f"cannot merge: the weight of {path} is computed or offloaded; {remedy}")
+        if owners[id(weight)] > 1:
+            raise ValueError(f"cannot merge: {path} and another layer share one weight, and would both get its update")
 
 
 def _rounding_loss(weight: Tensor, merged: Tensor, binding: Binding) -> Tensor:
@@ -75,12 +93,11 @@ def merge(model: Model) -> Model:
 
     It keeps no copy of the backbone, so writing cannot be undone. If that is interrupted, it is completed.
     """
-    root, holder, bound = fact_layers(model, "merge")
-    layers = [(weight_of(layer), binding) for layer, binding in bound]
+    root, holder = foldable(model, "merge")
+    _check_writable(root, holder)
+    layers = [(weight_of(layer), binding) for layer, binding in holder.bindings.items()]
     if not all(parameter.isfinite().all() for parameter in holder.parameters()):
         raise ValueError("cannot merge: the factors hold NaN or infinity, which would destroy the weights")
-    if len({id(weight) for weight, _ in layers}) < len(layers):
-        raise ValueError("cannot merge: two adapted layers share one weight, and each has its own update")
     _rehearse(layers)
     writer = _Writer(layers)
     try:

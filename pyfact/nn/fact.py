@@ -1,11 +1,14 @@
 """Layers that add a FacT update to a frozen weight."""
 
+import threading
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..config import FacTConfig
-from .factors import Binding, initialize, shared_factors, slot_factors
+from .binding import Binding, shared_factors, slot_factors
+from .factors import initialize, tensor_of
 
 
 class FacTLinear(nn.Linear):
@@ -47,40 +50,83 @@ class FacTLinear(nn.Linear):
         if block < 1:
             raise ValueError(f"block must be at least 1, got {block}")
         self.shared = shared_factors(config, block, self.weight)
-        self.slot = slot_factors(config, block, self.out_features, self.weight)
-        self.binding = Binding(config, block, self.shared, [self.slot])
+        self.slot = slot_factors(config, block, (self.out_features, self.in_features), self.weight)
+        self.binding = Binding(config, block, self.shared, [self.slot], (self.out_features,))
         initialize(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.binding.linear(input, self.weight, self.bias, self.training)
+        return self.binding.linear(input, tensor_of(self, "weight"), tensor_of(self, "bias"), self.training)
 
     def merged_weight(self) -> Tensor:
         """The weight with which a plain `nn.Linear` gives this layer's outputs."""
-        return self.binding.merged(self.weight)
+        return self.binding.merged(tensor_of(self, "weight"))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.binding.config.format}, rank={self.binding.config.rank}"
 
 
+class _Readers(threading.local):
+    def __init__(self) -> None:
+        self.running = 0
+
+
+_readers = _Readers()
+
+
+def start_reading(*_: object) -> None:
+    """A pre-hook, for a module that reads a child's weight."""
+    _readers.running += 1
+
+
+def stop_reading(*_: object) -> None:
+    _readers.running = max(_readers.running - 1, 0)
+
+
+def _weight_as_read(layer: nn.Module, name: str) -> Tensor:
+    weight, binding = layer._parameters[name], layer.__dict__["binding"]
+    # A checkpoint's recomputation, during the backward pass, may start inside the hooks.
+    is_read = _readers.running or (not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1)
+    return binding.merged(weight) if is_read and binding is not None and binding.switch.on else weight  # type: ignore[return-value]
+
+
+class FacTReadLinear(FacTLinear):
+    """For a parent that may use `weight` and not call the layer. While that parent runs, `weight` has the update."""
+
+    weight = property(lambda self: _weight_as_read(self, "weight"))  # type: ignore[assignment]
+
+
 class FacTAttention(nn.MultiheadAttention):
-    """`nn.MultiheadAttention` reads its weights without calling a linear, so its self-attention is redone here."""
+    """Plain self-attention runs on the kernels. Any other call is torch's own, and reads updated weights."""
 
     binding: Binding | None  # for in_proj_weight
+    in_proj_weight = property(lambda self: _weight_as_read(self, "in_proj_weight"))  # type: ignore[assignment]
 
     def forward(  # type: ignore[override]
         self, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         options = [name for name, given in kwargs.items() if given is not None and given is not False]
-        if key is not query or value is not query or args or options or "need_weights" not in kwargs:
-            raise NotImplementedError(
-                "an adapted nn.MultiheadAttention serves unmasked self-attention only: "
-                "call it as (x, x, x, need_weights=False)"
-            )
-        x = query if self.batch_first or query.dim() == 2 else query.transpose(0, 1)
+        is_self = key is query and value is query and self._qkv_same_embed_dim
+        if (
+            not is_self
+            or args
+            or options
+            or "need_weights" not in kwargs
+            or self.bias_k is not None
+            or self.add_zero_attn
+        ):
+            start_reading()
+            try:
+                return nn.MultiheadAttention.forward(self, query, key, value, *args, **kwargs)  # type: ignore[arg-type]
+            finally:
+                stop_reading()
+        x, weight = (
+            query if self.batch_first or query.dim() == 2 else query.transpose(0, 1),
+            tensor_of(self, "in_proj_weight"),
+        )
         if self.binding is None:
-            qkv = F.linear(x, self.in_proj_weight, self.in_proj_bias)
+            qkv = F.linear(x, weight, self.in_proj_bias)
         else:
-            qkv = self.binding.linear(x, self.in_proj_weight, self.in_proj_bias, self.training)
+            qkv = self.binding.linear(x, weight, self.in_proj_bias, self.training)
         y = self.out_proj(attend(*qkv.chunk(3, -1), heads=self.num_heads, dropout=self.dropout * self.training))
         return y if self.batch_first or query.dim() == 2 else y.transpose(0, 1), None
 

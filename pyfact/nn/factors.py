@@ -1,21 +1,13 @@
 """The modules that own trainable tensors. A shared tensor is registered once; layers refer to its owner."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import backends
-from ..backends.calls import Band, Update
-from ..config import FacTConfig
-from ..formats import FORMATS
-from ..formats.base import Grid
 from ..numerics import sum_dtype
-from ..ops.dense_weight import add_updates
-from ..ops.fact import check_layer
-from ..ops.factored import Strength, factored_linear
 
 
 def tensor_of(module: nn.Module, name: str) -> Tensor:
@@ -39,10 +31,29 @@ class Factors(nn.Module):
             self.register_parameter(name, nn.Parameter(empty))
 
     def __getitem__(self, name: str) -> Tensor:
-        return tensor_of(self, name)
+        return self.tensors()[name] if "forward" in self.__dict__ else tensor_of(self, name)
 
     def tensors(self) -> dict[str, Tensor]:
+        if "forward" in self.__dict__:  # accelerate brings offloaded tensors in only for a call
+            return {name: tensor[0] for name, tensor in self.for_each_sample(torch.empty(1)).items()}
         return {name: tensor_of(self, name) for name in self.starts}
+
+    @property
+    def is_tapped(self) -> bool:
+        """Opacus finds each sample's gradient from the calls of the module that owns a parameter."""
+        return bool(self._forward_hooks) and torch.is_grad_enabled()
+
+    def forward(self, samples: Tensor) -> Tensor:
+        """All the tensors in one row, once for each sample."""
+        return torch.cat([tensor_of(self, name).flatten() for name in self.starts]).expand(len(samples), -1)
+
+    def for_each_sample(self, x: Tensor) -> dict[str, Tensor]:
+        """The tensors by way of a call, each with x's first axis in front."""
+        if not self.starts:
+            return {}
+        shapes = [tensor_of(self, name).shape for name in self.starts]
+        pieces = self(x.new_empty(len(x), 0)).split([math.prod(shape) for shape in shapes], 1)
+        return {name: p.unflatten(1, shape) for name, p, shape in zip(self.starts, pieces, shapes, strict=True)}
 
     def reset_parameters(self) -> None:
         for name, start in self.starts.items():
@@ -61,82 +72,8 @@ def initialize(module: nn.Module) -> None:
             owner.reset_parameters()
 
 
-def shared_factors(config: FacTConfig, block: int, like: Tensor) -> Factors:
-    """What all layers of one width share."""
-    return Factors(like, **FORMATS[config.format].shared(config.ranks, block))
-
-
-def slot_factors(config: FacTConfig, block: int, out_features: int, like: Tensor) -> Factors:
-    """What one role of one layer has to itself; `like` is its weight."""
-    return Factors(like, **FORMATS[config.format].own(config.ranks, block, Grid.of(out_features, like.shape[1], block)))
-
-
 @dataclass
 class Switch:
     """Shared by all the layers of one adapter."""
 
     on: bool = True
-
-
-@dataclass(eq=False)
-class Binding:
-    """A layer's link to its factors. It is no module, so the layer does not register them a second time.
-
-    `slots` has an entry for each equal band of the weight's rows, as in a fused qkv; None leaves that band as it is.
-    """
-
-    config: FacTConfig
-    block: int
-    shared: Factors
-    slots: list[Factors | None]
-    switch: Switch = field(default_factory=Switch)
-
-    @property
-    def adapted(self) -> list[Factors]:
-        return [slot for slot in self.slots if slot is not None]
-
-    def factors(self, slots: Sequence[Factors]) -> dict[str, Tensor]:
-        """The shared factors, and those of these slots joined."""
-        factors = self.shared.tensors()
-        for name in slots[0].starts:
-            factors[name] = slots[0][name] if len(slots) == 1 else torch.cat([slot[name] for slot in slots])
-        return factors
-
-    def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
-        shared = self.shared.tensors()
-        return FORMATS[self.config.format].updates([{**shared, **slot.tensors()} for slot in slots])
-
-    def bands(self, out_features: int, first: int = 0) -> list[Band]:
-        """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
-        width = out_features // len(self.slots)
-        if width % self.block == 0 and None not in self.slots:
-            return [Band(first, out_features)]
-        return [Band(first + index * width, width) for index, slot in enumerate(self.slots) if slot is not None]
-
-    def strength(self, training: bool) -> Strength:
-        return Strength(self.config.scale, self.config.dropout if training else 0.0)
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
-        if not self.switch.on:
-            return F.linear(x, weight, bias)
-        config, factors = self.config, self.factors(self.adapted)
-        dtype = check_layer(x, weight, bias, factors, config.scale, config.dropout)
-        return factored_linear(
-            x,
-            weight,
-            bias,
-            FORMATS[config.format].updates([factors]),
-            bands=self.bands(weight.shape[0]),
-            strength=self.strength(training),
-            dtype=dtype,
-            backend=backends.choose(f"{config.format}_linear", None, x.device, dtype),
-        )
-
-    def merged(self, weight: Tensor) -> Tensor:
-        """The weight with its update added, in the weight's dtype."""
-        backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
-        bands = [
-            band if slot is None else add_updates(band, self.updates([slot]), self.config.scale, backend)
-            for slot, band in zip(self.slots, weight.chunk(len(self.slots)), strict=True)
-        ]
-        return bands[0] if len(bands) == 1 else torch.cat(bands)

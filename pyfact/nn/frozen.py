@@ -2,14 +2,74 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from .fact import FacTAttention, FacTLinear
-from .factors import Binding, tensor_of
+from . import quantised
+from .binding import Binding
+from .fact import FacTAttention, FacTLinear, FacTReadLinear
+from .factors import tensor_of
 
-PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear)
+PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear, FacTReadLinear)
 PLAIN_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
+
+
+def is_conv1d(layer: nn.Module) -> bool:
+    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(layer).__mro__)
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """An `nn.MultiheadAttention` counts as its input projection."""
+    return isinstance(layer, nn.Linear | nn.MultiheadAttention) or is_conv1d(layer)
+
+
+def shape_of(layer: nn.Module) -> tuple[int, int]:
+    """[out, in], however the weight is stored."""
+    if isinstance(layer, nn.MultiheadAttention):
+        return 3 * layer.embed_dim, layer.embed_dim
+    settings = vars(layer)
+    if is_conv1d(layer):
+        return settings["nf"], settings["nx"]
+    weight = layer._parameters.get("weight")
+    if weight is None or quantised.bits_of(weight) or weight.dim() != 2:
+        return settings["out_features"], settings["in_features"]
+    return weight.shape[0], weight.shape[1]
+
+
+def stored_weight(layer: nn.Module) -> Tensor:
+    """Of an attention whose q, k and v are separate parameters, that of q."""
+    if not isinstance(layer, nn.MultiheadAttention):
+        return tensor_of(layer, "weight")
+    return tensor_of(layer, "in_proj_weight" if layer._qkv_same_embed_dim else "q_proj_weight")
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """As [out, in]. That of a dense layer is a view, which can be written to."""
+    weight = quantised.dequantised(layer, stored_weight(layer))
+    return weight.T if is_conv1d(layer) else weight
+
+
+def like_weight(layer: nn.Module) -> Tensor:
+    """An empty tensor on the device where the layer computes, of the dtype that factors must at least have."""
+    weight = next(layer.parameters())
+    offloaded_from = getattr(vars(layer).get("_hf_hook"), "execution_device", None) if weight.is_meta else None
+    dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
+    return torch.empty(0, dtype=dtype, device=weight.device if offloaded_from is None else offloaded_from)
+
+
+def is_ours(function: object) -> bool:
+    """A wrapper, such as accelerate's, takes over the `__module__` of what it wraps."""
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__module__", "").startswith("pyfact.") and not hasattr(function, "__wrapped__")
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether a call of the layer is no more than its product, with our update if it has one."""
+    known = type(layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS) or (
+        is_conv1d(layer) and type(layer).__name__ == "Conv1D"
+    )
+    return known and ("forward" not in vars(layer) or is_ours(vars(layer)["forward"]))
 
 
 @dataclass(eq=False)
@@ -21,7 +81,7 @@ class FrozenWeight:
     def __post_init__(self) -> None:
         prefix = "in_proj_" if isinstance(self.layer, nn.MultiheadAttention) else ""
         self.weight_name, self.bias_name = f"{prefix}weight", f"{prefix}bias"
-        self.is_plain = type(self.layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS)
+        self.is_plain, self.is_transposed = is_plain(self.layer), is_conv1d(self.layer)
         self.binding: Binding | None = vars(self.layer).get("binding")
 
     def dense(self) -> tuple[Tensor, Tensor | None] | None:
@@ -29,4 +89,6 @@ class FrozenWeight:
         if not self.is_plain:
             return None
         weight = tensor_of(self.layer, self.weight_name)
-        return (weight, tensor_of(self.layer, self.bias_name)) if type(weight) in (nn.Parameter, Tensor) else None
+        if type(weight) not in (nn.Parameter, Tensor):
+            return None
+        return weight.T if self.is_transposed else weight, tensor_of(self.layer, self.bias_name)

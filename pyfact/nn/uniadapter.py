@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import checks, ops
 from ..config import UniAdapterConfig
+from ..executor import needs_plain_ops
 from ..ops.frames import check_options
 from .factors import Factors, initialize
 
@@ -77,9 +78,11 @@ class UniAdapter(nn.Module):
         if _initialize:
             initialize(self)
 
+    def _up_names(self, modality: str) -> tuple[str, ...]:
+        return ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
+
     def weights(self, modality: str) -> BranchWeights:
-        names = ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
-        ups = [cast(Factors, self.up[name]) for name in names]
+        ups = [cast(Factors, self.up[name]) for name in self._up_names(modality)]
         weights = tuple([up["weight"] for up in ups])
         if "bias" not in self.down.starts:
             return BranchWeights(self.down["weight"], weights, None, None)
@@ -89,6 +92,8 @@ class UniAdapter(nn.Module):
     def forward(self, x: Tensor, modality: str, residual: bool | Tensor = True) -> Tensor:
         """x plus the branch of that modality. `residual` may instead be False, or a tensor to add the branch to."""
         checks.check_choice("modality", modality, self.modalities)
+        if self.down.is_tapped and not needs_plain_ops():
+            return self._sample_by_sample(x, modality, residual)
         weights, cross_norm = self.weights(modality), self.cross_norm if modality == "cross" else None
         if self.input_norm is not None:
             checks.check_width(x, self.down["weight"].shape[1], "the adapter")
@@ -106,6 +111,19 @@ class UniAdapter(nn.Module):
         if cross_norm is None:
             return y
         branch = self.scale * _normalize(y, cross_norm)
+        return branch if residual is False else (x if residual is True else residual) + branch
+
+    def _sample_by_sample(self, x: Tensor, modality: str, residual: bool | Tensor) -> Tensor:
+        paths = ["input_norm", "down", *(f"up.{name}" for name in self._up_names(modality))]
+        owners = {path: owner for path, owner in self.named_modules() if path in paths}
+        if modality == "cross" and self.cross_norm is not None:
+            owners["cross_norm"] = self.cross_norm
+        tensors = {
+            f"{path}.{name}": tensor
+            for path, owner in owners.items()
+            for name, tensor in cast(Factors, owner).for_each_sample(x).items()
+        }
+        branch = torch.vmap(lambda own, row: torch.func.functional_call(self, own, (row, modality, False)))(tensors, x)
         return branch if residual is False else (x if residual is True else residual) + branch
 
 

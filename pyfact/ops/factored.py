@@ -1,12 +1,13 @@
 """From a format's updates to calls of the executor, for a linear on its own and for those in a fused block."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..backends.calls import Adaptation, Band, LinearCall, Update, blocks_of, rows_in
+from ..backends.calls import Adaptation, Band, LinearCall, Update, rows_in
+from ..backends.reference import with_update, working_dtype
 from ..executor import Value, run
 from ..numerics import ceil_div
 from ..reference import draw_noise
@@ -17,11 +18,37 @@ class Strength(NamedTuple):
     dropout: float  # 0 outside training
 
 
+def _rank_width(update: Update[Tensor], bands: Sequence[Band]) -> int:
+    block, rank = update.up.shape[-2:]
+    return sum([ceil_div(band.width, block) for band in bands]) * rank
+
+
 def noise_for(update: Update[Tensor], bands: Sequence[Band], rows: int) -> Tensor:
     """One draw for each linear, so that a seed drops the same entries with and without fusion."""
-    block, rank = update.up.shape[-2:]
-    width = sum([ceil_div(band.width, block) for band in bands]) * rank
-    return draw_noise((rows, width), update.up.device)
+    return draw_noise((rows, _rank_width(update, bands)), update.up.device)
+
+
+def bands_of_each(updates: Sequence[Update[Tensor]], bands: Sequence[Band]) -> list[Sequence[Band]]:
+    """One update covers all the bands. Several take one block each, in order."""
+    if len(updates) == 1:
+        return [bands]
+    shares: list[Sequence[Band]] = []
+    rest = list(bands)
+    for update in updates:
+        (start, width), block = rest.pop(0), update.up.shape[-2]
+        shares.append([Band(start, min(width, block))])
+        if width > block:
+            rest.insert(0, Band(start + block, width - block))
+    return shares
+
+
+def _noise_of_each(
+    updates: Sequence[Update[Tensor]], shares: Sequence[Sequence[Band]], x: Tensor, strength: Strength
+) -> list[Sequence[Tensor]]:
+    if not strength.dropout:
+        return [() for _ in updates]
+    widths = [_rank_width(update, share) for update, share in zip(updates, shares, strict=True)]
+    return [[draw] for draw in draw_noise((rows_in(x), sum(widths)), x.device).split(widths, 1)]
 
 
 def adaptation(
@@ -43,22 +70,33 @@ def factored_linear(
     backend: str,
 ) -> Tensor:
     """The caller has checked the arguments."""
-    noise = [noise_for(updates[0], bands, rows_in(x))] if strength.dropout else []
+    shares = bands_of_each(updates, bands)
+    noise = _noise_of_each(updates, shares, x, strength)
 
     # The compiler cannot evaluate a generic annotation, so these are quoted.
     def linear(rows: Tensor, offsets: Tensor | None, adapted: "Adaptation[Value] | None") -> Tensor:
         return run(LinearCall(x, (rows,), (offsets,), dtype, dtype, adapted), backend)[0]
 
     if len(updates) == 1:
-        return linear(weight, bias, adaptation(updates[0], bands, strength, noise))
+        return linear(weight, bias, adaptation(updates[0], bands, strength, noise[0]))
 
     def part(start: int, end: int, adapted: "Adaptation[Value] | None") -> "list[Tensor]":
         return [linear(weight[start:end], None if bias is None else bias[start:end], adapted)] if start < end else []
 
     parts, done = [], 0
-    for index, (start, width) in enumerate(blocks_of(bands, updates[0].up.shape[-2])):
-        own = [draw.chunk(len(updates), 1)[index] for draw in noise]
+    for update, ((start, width),), own in zip(updates, shares, noise, strict=True):
         parts += part(done, start, None)
-        parts += part(start, start + width, adaptation(updates[index], [Band(0, width)], strength, own))
+        parts += part(start, start + width, adaptation(update, [Band(0, width)], strength, own))
         done = start + width
     return torch.cat(parts + part(done, weight.shape[0], None), -1)
+
+
+def plus_updates(
+    y: Tensor, x: Tensor, updates: Sequence[Update[Tensor]], bands: Sequence[Band], strength: Strength
+) -> Tensor:
+    """For a frozen weight that the kernels cannot read: y is what it gave for x. This runs in plain PyTorch."""
+    shares, z = bands_of_each(updates, bands), x.to(working_dtype(y.dtype, x))
+    total = y
+    for update, share, noise in zip(updates, shares, _noise_of_each(updates, shares, x, strength), strict=True):
+        total = with_update(total, z, cast("Adaptation[Tensor]", adaptation(update, share, strength, noise)))[0]
+    return total.to(y.dtype)

@@ -16,7 +16,7 @@ _INERT = (
     "return_dict",
     "use_cache",
 )
-CACHES = ("cache", "past_key_values")
+CACHES = ("cache", "past_key_values", "layer_past")
 _CAPTURING = "transformers.utils.output_capturing"
 
 
@@ -51,6 +51,11 @@ def is_dormant(hook: Callable[..., object]) -> bool:
         return not asked
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
     return "key" in cells and cells["key"].cell_contents not in asked
+
+
+def without_caches(kwargs: Mapping[str, object]) -> dict[str, object]:
+    """A checkpoint's recomputation would fill a cache twice."""
+    return {name: None if name in CACHES else value for name, value in kwargs.items()}
 
 
 def checkpoints_in_forward(block: nn.Module) -> bool:

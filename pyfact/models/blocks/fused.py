@@ -9,9 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ... import backends, checks
+from ...executor import needs_plain_ops
+from ...nn.binding import is_inference_on_cpu
 from ...nn.factors import Switch
-from ..family import Block, OwnAttention, PreNorm, class_name
+from ..family import Block, class_name
+from ..layouts import Decoder, OwnAttention, PreNorm
 from . import conventions, unread
+from .decoder import DecoderBlock
 from .post_norm import PostNormBlock
 from .pre_norm import MlpOnly, PreNormBlock
 from .probe import why_not_described
@@ -42,11 +46,14 @@ class _Listener(threading.local):
 listener = _Listener()  # `explain` listens here
 
 
+_DESCRIPTIONS: dict[type, type[Description]] = {PreNorm: PreNormBlock, Decoder: DecoderBlock, OwnAttention: MlpOnly}
+
+
 def description_for(block: Block) -> type[Description] | None:
     layout = block.family.layout
-    if isinstance(layout, PreNorm | OwnAttention):
-        return PreNormBlock if isinstance(layout, PreNorm) else MlpOnly
-    return PostNormBlock if layout in ("bert", "blip") else None
+    if isinstance(layout, str):
+        return PostNormBlock if layout in ("bert", "blip") else None
+    return _DESCRIPTIONS.get(type(layout))
 
 
 def host_path(block: Block) -> str:
@@ -103,6 +110,10 @@ class FusedBlock:
     def _read(self, args: Sequence[object], kwargs: dict[str, object]) -> BlockCall | str:
         if not self.switch.on:
             return "its adapter is switched off"
+        if needs_plain_ops():
+            return "it is being exported or transformed"
+        if self.block.is_discovered and args and _is_one_token_on_cpu(args[0]):
+            return "it is given one token, for which its linears are quicker on their own"
         if self.watch is None or self.watch.is_stale():
             if torch.compiler.is_compiling():
                 return "it has changed since it last ran uncompiled"
@@ -115,7 +126,7 @@ class FusedBlock:
         call = description.read(args, kwargs)
         if isinstance(call, str):
             return call
-        return self.watch.why_watched() or _why_not_input(call, description.sublayers[0]) or call
+        return self.watch.why_watched() or _why_not_input(call, description.sublayers) or call
 
     def _kept_tokens(
         self, asked: object, call: BlockCall, sublayers: Sequence[Sublayer], branches: Sequence[Branch]
@@ -134,7 +145,7 @@ class FusedBlock:
         checkpoint: Callable[..., object] | None = None
         if self.host is block and conventions.checkpoints_in_forward(block):
             checkpoint = vars(block)["_gradient_checkpointing_func"]
-            kwargs = {name: None if name in conventions.CACHES else value for name, value in kwargs.items()}
+            kwargs = conventions.without_caches(kwargs)
         call = self._read(args, kwargs)
         if isinstance(call, str):
             self._note(None, call)
@@ -176,9 +187,13 @@ class FusedBlock:
             listener.outcomes.setdefault(self.block.module, []).append(Outcome(backend, reason))
 
 
-def _why_not_input(call: BlockCall, first: Sublayer) -> str | None:
+def _is_one_token_on_cpu(x: object) -> bool:
+    return isinstance(x, Tensor) and is_inference_on_cpu(x) and x.dim() == 3 and x.shape[1] == 1
+
+
+def _why_not_input(call: BlockCall, sublayers: Sequence[Sublayer]) -> str | None:
     """Input that the block's own layers will refuse, with their own message, or that holds nothing."""
-    tensors = first.weights[0].dense()
+    tensors = (sublayers[0].weights or sublayers[1].weights)[0].dense()
     for x in (call.hidden, call.states):
         if x is None:
             continue

@@ -1,7 +1,11 @@
 """The small modules of a block whose arithmetic the kernels know."""
 
+import copy
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..family import class_name
@@ -31,6 +35,32 @@ _DROP_PATHS = {
 }
 
 
+class Rms(NamedTuple):
+    eps_name: str
+    adds_one: bool  # Gemma stores its gain less one
+
+
+@torch.no_grad()
+def _rms(module: nn.Module) -> Rms | None:
+    """Each model has an RMSNorm class of its own, so a copy of the module is tried against the formula."""
+    names = [name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)]
+    tensors = [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
+    if not (type(module).__name__.lower().endswith("rmsnorm") and names and tensors == ["weight"]):
+        return None
+    width = module.weight.shape[-1]
+    x, gain = torch.arange(3.0 * width, device="cpu").view(3, width).sin().add(0.3).split([2, 1])
+    trial = copy.copy(module)
+    vars(trial).update({"_parameters": {"weight": gain[0]}, "_buffers": {}, names[0]: 0.5})
+    try:
+        y = type(module).forward(trial, x)
+    except (TypeError, RuntimeError):
+        return None
+    fitting = [
+        one for one in (False, True) if torch.allclose(y, F.rms_norm(x, (width,), gain[0] + one, 0.5), atol=1e-5)
+    ]
+    return Rms(names[0], fitting[0]) if fitting and module.weight.dim() == 1 else None
+
+
 class Part:
     """A module, and what it is to the kernels. Its settings are read on each call."""
 
@@ -38,6 +68,7 @@ class Part:
         name = class_name(type(module))
         self.module = module
         self.is_norm = name in _NORMS and len(getattr(module, "normalized_shape", ())) == 1
+        self.rms = _rms(module)
         self.is_dropout, self.is_identity = type(module) is nn.Dropout, type(module) is nn.Identity
         self.is_torch_gelu, self.activation_name = type(module) is nn.GELU, _ACTIVATIONS.get(name)
         self.gain_name = _GAINS.get(name)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ..family import INLINE_SILU, Block, OwnAttention, PreNorm, module_at, package_of
+from ..family import Block, module_at, package_of
+from ..layouts import INLINE_SILU, OwnAttention, PreNorm
 from . import conventions
 from .parts import Part, parts
 from .sublayer import (
@@ -31,7 +32,7 @@ _NAMES = {
 }
 
 
-def _parts_at(block: Block, paths: Sequence[str]) -> tuple[Part, ...]:
+def parts_at(block: Block, paths: Sequence[str]) -> tuple[Part, ...]:
     return parts(module_at(block.module, path) for path in paths)
 
 
@@ -39,7 +40,7 @@ def _unnamed(container: nn.Module, sublayer: Sublayer) -> list[nn.Module]:
     return leftovers(container, modules_of(sublayer), package_of(container))
 
 
-def _mlp(block: Block, layout: PreNorm | OwnAttention) -> tuple[Sublayer, list[nn.Module]]:
+def mlp_of(block: Block, layout: PreNorm | OwnAttention) -> tuple[Sublayer, list[nn.Module]]:
     """The MLP alone, and its unnamed dropouts. One that holds anything else is called as the module that it is."""
     module, ups, down = (
         block.module.get_submodule(layout.mlp),
@@ -51,7 +52,7 @@ def _mlp(block: Block, layout: PreNorm | OwnAttention) -> tuple[Sublayer, list[n
         activation = nn.SiLU()
     if activation is not None and ups and down:
         mixer = Mlp(ups, Part(activation), gated=bool(weights_for(block, "gate")))
-        between, after = _parts_at(block, layout.inside_mlp), _parts_at(block, layout.mlp_tail)
+        between, after = parts_at(block, layout.inside_mlp), parts_at(block, layout.mlp_tail)
         sublayer = Sublayer(mixer, down[0], between=between, after=after, has_residual=False)
         unnamed = _unnamed(module, sublayer)
         if all(type(other) is nn.Dropout for other in unnamed):
@@ -70,11 +71,11 @@ def _attention(block: Block, layout: PreNorm) -> tuple[Sublayer, list[nn.Module]
     is_reordered = len(projections) == 3 and layout.projection_order != "qkv"
     draw_order = tuple(map("qkv".index, layout.projection_order)) if is_reordered else ()
     sublayer = Sublayer(
-        Attention(projections, _parts_at(block, layout.head_norms), draw_order=draw_order),
+        Attention(projections, parts_at(block, layout.head_norms), draw_order=draw_order),
         output[0],
         norm_before=Part(block.module.get_submodule(layout.norm1)),
-        between=_parts_at(block, layout.inside_attention),
-        after=_parts_at(block, (*layout.attention_tail, *layout.after_attention)),
+        between=parts_at(block, layout.inside_attention),
+        after=parts_at(block, (*layout.attention_tail, *layout.after_attention)),
     )
     unnamed = _unnamed(module, sublayer)
     for other in unnamed:
@@ -95,9 +96,9 @@ class PreNormBlock:
         if missing := [s.name for s in (self.heads, self.scale, self.dropout) if s and not s.exists()]:
             raise Unfusable(f"it has no {missing[0]}")
 
-        (attention, in_attention), (mlp, in_mlp) = _attention(block, layout), _mlp(block, layout)
+        (attention, in_attention), (mlp, in_mlp) = _attention(block, layout), mlp_of(block, layout)
         mlp.norm_before, mlp.has_residual = Part(block.module.get_submodule(layout.norm2)), True
-        mlp.after += _parts_at(block, layout.after_mlp)
+        mlp.after += parts_at(block, layout.after_mlp)
         self.sublayers = attention, mlp
         self.unnamed_dropouts = parts(
             m for m in in_attention + in_mlp if not (self.dropout and m is self.dropout.owner)
@@ -137,7 +138,7 @@ class MlpOnly:
 
     def __init__(self, block: Block) -> None:
         assert isinstance(block.family.layout, OwnAttention)
-        mlp, unnamed = _mlp(block, block.family.layout)
+        mlp, unnamed = mlp_of(block, block.family.layout)
         if mlp.output is None:
             raise Unfusable("its MLP holds a module that its layout does not name")
         self.width, self.sublayers, self.unnamed_dropouts = block.width, (mlp,), parts(unnamed)

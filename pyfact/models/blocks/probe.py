@@ -1,6 +1,6 @@
 """Checks a description against the block's own forward, once for each kind of block.
 
-It runs on a private copy with random weights, on the CPU and in eval mode, so it touches no cache, no random state
+It runs on a private copy with random weights, on the CPU, so it touches no cache, no random state
 and no tensor of the model. Zero or tiny weights in the model would hide a difference, too.
 """
 
@@ -10,9 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ...nn.fact import FacTAttention, FacTLinear
-from ...nn.frozen import FrozenWeight
+from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear
+from ...nn.frozen import FrozenWeight, shape_of
 from ..family import Block
+from ..layouts import Decoder, OwnAttention
 from .run import BlockRun
 from .sublayer import Description
 
@@ -21,7 +22,27 @@ TOLERANCE = 1e-4
 _verdicts: dict[tuple[object, ...], str | None] = {}
 
 
-def _stand_in(module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Module]) -> nn.Module:
+class _AnyAttention(nn.Module):
+    """Stands in for an attention that stays the model's. Each of its arguments shows in its output."""
+
+    def forward(self, hidden_states: Tensor, **others: object) -> tuple[Tensor, None]:
+        given = [len(name) * value for name, value in others.items() if isinstance(value, Tensor)]
+        return (hidden_states.roll(1, 1) + sum(given)).sin(), None
+
+
+def _left_out(block: Block) -> set[nn.Module]:
+    """The children that are no part of the comparison."""
+    layout, children = block.family.layout, dict(block.module.named_children())
+    if isinstance(layout, OwnAttention):
+        return {child for name, child in children.items() if name != layout.mlp.partition(".")[0]}
+    return {children[layout.attention]} if isinstance(layout, Decoder) else set()
+
+
+def _stand_in(
+    module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Module], left_out: set[nn.Module]
+) -> nn.Module:
+    if module in left_out:
+        return _AnyAttention()
     clone = nn.Module().eval()
     settings = {name: value for name, value in vars(module).items() if name not in vars(clone)}
     for ours in ("forward", "feed_forward_chunk", "binding", "_compiled_call_impl"):
@@ -30,9 +51,7 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Mod
         settings["config"] = copy.deepcopy(settings["config"])
         settings["config"]._attn_implementation = "eager"
     if module in opaque:
-        clone.weight = nn.Parameter(
-            draw(settings["out_features"], settings["in_features"]) / settings["in_features"] ** 0.5
-        )
+        clone.weight = nn.Parameter(draw(*shape_of(module)) / shape_of(module)[1] ** 0.5)
         clone.register_parameter("bias", None)
         clone.__class__ = nn.Linear
         return clone
@@ -40,8 +59,9 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Mod
     for name, like in (module._parameters | module._buffers).items():
         tensor = None if like is None else draw(*like.shape) / (like.shape[-1] if like.dim() > 1 else 1) ** 0.5
         clone.register_buffer(name, tensor.abs() if tensor is not None and name in module._buffers else tensor)
-    clone._modules.update({name: child and _stand_in(child, draw, opaque) for name, child in module._modules.items()})
-    plain: dict[type, type] = {FacTLinear: nn.Linear, FacTAttention: nn.MultiheadAttention}
+    for name, child in module._modules.items():
+        clone._modules[name] = None if child is None else _stand_in(child, draw, opaque, left_out)
+    plain: dict[type, type] = {FacTLinear: nn.Linear, FacTReadLinear: nn.Linear, FacTAttention: nn.MultiheadAttention}
     sharded = hasattr(module, "unshard")
     clone.__class__ = type(module).__bases__[-1] if sharded else plain.get(type(module), type(module))
     return clone
@@ -53,13 +73,19 @@ def _compare(block: Block, host_path: str, kind: type[Description], weights: lis
     def draw(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32).uniform_(-1.7, 1.7, generator=generator)
 
-    copied = _stand_in(block.module, draw, {weight.layer for weight in weights if not weight.is_plain})
+    opaque = {weight.layer for weight in weights if weight.dense() is None}
+    copied = _stand_in(block.module, draw, opaque, _left_out(block))
     description, host = kind(block._replace(module=copied)), copied.get_submodule(host_path)
     args, kwargs = description.example(draw)
     call = description.read(args, kwargs)
     if isinstance(call, str):
         return None  # a setting that keeps every call unfused for now, and that says so itself
+    for part in (part for sublayer in description.sublayers for part in sublayer.parts):
+        if part.is_dropout and block.is_discovered:  # only their masks show where the dropouts stand
+            vars(part.module).update(p=0.5, training=True)
+    torch.default_generator.manual_seed(0)
     fused = BlockRun("reference", torch.float32, torch.device("cpu"))(description.sublayers, call)
+    torch.default_generator.manual_seed(0)
     own = type(host).forward(host, *args, **kwargs)
     if not isinstance(own, Tensor) or own.shape != fused.shape or not (own - fused).norm() <= TOLERANCE * own.norm():
         return "its forward does not compute what its layout describes"

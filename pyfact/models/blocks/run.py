@@ -62,6 +62,9 @@ def _flow(tensor: Tensor) -> Flow:
 
 
 def _norm(part: Part) -> Norm[Value] | None:
+    if part.rms is not None:
+        gain, eps = part.module.weight, getattr(part.module, part.rms.eps_name)
+        return Norm(gain.float() + 1 if part.rms.adds_one else gain, None, eps, True)
     weight, bias, eps = [getattr(part.module, name, None) for name in ("weight", "bias", "eps")]
     return Norm(weight, bias, eps) if part.is_norm and weight is not None and eps is not None else None
 
@@ -189,9 +192,10 @@ class BlockRun:
         dense = [tensors for tensors in [weight.dense() for weight in weights] if tensors is not None]
         bindings = [weight.binding for weight in weights if weight.binding is not None]
         slots: list[Factors] = [slot for binding in bindings for slot in binding.adapted]
-        updates = bindings[0].updates(slots) if bindings else []
+        is_tapped = any([binding.is_tapped for binding in bindings])
+        updates = bindings[0].updates(slots) if bindings and not is_tapped else []
         modes = {weight.layer.training for weight in weights if weight.binding is not None}
-        if len(dense) < len(weights) or len(updates) > 1 or len(modes) > 1:
+        if len(dense) < len(weights) or len(updates) > 1 or len(modes) > 1 or is_tapped:
             z = self._tensor(self._apply(before, x))
             outputs = {index: weights[index].layer(z) for index in order}
             y = outputs[0] if len(weights) == 1 else torch.cat([outputs[index] for index in range(len(weights))], -1)
@@ -205,7 +209,7 @@ class BlockRun:
             bands: list[Band] = []
             strength, owned, width = bindings[0].strength(True in modes), [], 0
             for weight, (matrix, _) in zip(weights, dense, strict=True):
-                own = [] if weight.binding is None else weight.binding.bands(matrix.shape[0], width)
+                own = [] if weight.binding is None else weight.binding.bands(width)
                 owned.append(own)
                 bands, width = bands + own, width + matrix.shape[0]
             noise: dict[int, Tensor] = {}
@@ -319,4 +323,5 @@ class BlockRun:
 
 def is_plain(adapter: UniAdapter) -> bool:
     has_norms = adapter.input_norm is not None or adapter.cross_norm is not None
-    return type(adapter) is UniAdapter and not (has_norms or is_hooked(adapter) or "forward" in adapter.__dict__)
+    is_watched = is_hooked(adapter) or "forward" in adapter.__dict__ or adapter.down.is_tapped
+    return type(adapter) is UniAdapter and not (has_norms or is_watched)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.frozen import FrozenWeight
-from ..family import Block, module_at, package_of
+from ..family import Block, package_of
 from .parts import Part
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
@@ -124,9 +124,8 @@ class Setting:
 
 
 def weights_for(block: Block, *roles: str) -> tuple[FrozenWeight, ...]:
-    paths = [path for role in roles for path in block.family.linears if role in block.family.roles_of(path)]
-    layers = [module_at(block.module, path) for path in dict.fromkeys(paths)]
-    return tuple(FrozenWeight(layer) for layer in layers if layer is not None)
+    paths = [linear.path for role in roles for linear in block.linears if role in linear.roles]
+    return tuple(FrozenWeight(block.module.get_submodule(path)) for path in dict.fromkeys(paths))
 
 
 def leftovers(container: nn.Module, named: Iterable[nn.Module], package: str) -> list[nn.Module]:

@@ -32,6 +32,15 @@ def require_gradient(module: nn.Module, _: object, output: Tensor | tuple[Tensor
     return (copied, *output[1:]) if isinstance(output, tuple) else copied
 
 
+def require_input_gradient(block: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
+    """The same as a pre-hook of the first block, where the module that feeds it is not known."""
+    if not (block.gradient_checkpointing and block.training and torch.is_grad_enabled()) or not args:
+        return None
+    x = args[0]
+    lacks_one = isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad
+    return (x.detach().requires_grad_(), *args[1:]) if lacks_one and not torch.compiler.is_compiling() else None
+
+
 def _is_watched(tensor: Tensor | None) -> bool:
     return tensor is not None and bool(tensor.retains_grad or tensor._backward_hooks)
 

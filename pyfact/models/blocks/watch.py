@@ -7,13 +7,10 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from ...nn.frozen import is_ours
 from . import conventions
 
 _METHODS = ("forward", "feed_forward_chunk")
-
-
-def is_ours(function: object) -> bool:
-    return getattr(function, "__module__", "").startswith("pyfact.")
 
 
 def has_our_hooks(module: nn.Module) -> bool:

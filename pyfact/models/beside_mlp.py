@@ -1,0 +1,103 @@
+"""UniAdapter in a block whose forward we do not redo. The block runs as it is, and a hook notes its MLP's input."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .blocks import conventions
+from .discovery.structure import is_layer_norm
+from .family import Block
+
+_MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
+_NORM_NAMES = (
+    *("pre_feedforward_layernorm", "pre_mlp_layernorm", "pre_ff_layernorm", "ffn_norm", "mlp_norm"),
+    *("final_layer_norm", "norm3", "norm2", "norm_2", "ln_2", "layer_norm2", "layernorm_after"),
+    "post_attention_layernorm",
+)
+
+
+class _Noted(threading.local):
+    def __init__(self) -> None:
+        self.stream: Tensor | None = None
+        self.is_wanted = False
+
+
+_noted = _Noted()
+
+
+def _note(_: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
+    if _noted.is_wanted:
+        _noted.stream, _noted.is_wanted = args[0] if args else next(iter(kwargs.values())), False
+
+
+def _norm_before_mlp(block: nn.Module) -> list[nn.Module]:
+    norms = {name: child for name, child in block.named_children() if is_layer_norm(child)}
+    if "post_feedforward_layernorm" in norms:  # then the one after the attention acts on its branch
+        norms.pop("post_attention_layernorm", None)
+    elif len(norms) == 1:  # the attention and the MLP run side by side
+        return list(norms.values())
+    return [norms[name] for name in _NORM_NAMES if name in norms][:1]
+
+
+@dataclass(eq=False)
+class BesideMlp:
+    """Whichever of `entries` runs first gets the stream: the norm in a pre-norm block, and else the MLP."""
+
+    block: nn.Module
+    entries: list[nn.Module]
+
+    @staticmethod
+    def of(block: Block) -> "BesideMlp | None":
+        ups = [linear.path for linear in block.linears if {"gate", "up"}.intersection(linear.roles)]
+        holders = {path.rpartition(".")[0] or path for path in ups}
+        paths = [name for name in _MLP_NAMES if name in block.module._modules][:1] or sorted(holders)
+        if len(paths) != 1:
+            return None
+        return BesideMlp(block.module, [*_norm_before_mlp(block.module), block.module.get_submodule(paths[0])])
+
+    def listen(self) -> list[RemovableHandle]:
+        return [entry.register_forward_pre_hook(_note, with_kwargs=True) for entry in self.entries]
+
+    def run(
+        self, add_branch: Callable[[Tensor, Tensor], Tensor] | None, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        """`add_branch` takes the block's output and the MLP's input."""
+        block, forward = self.block, type(self.block).forward
+        if add_branch is None:
+            return forward(block, *args, **kwargs)
+        if not conventions.checkpoints_in_forward(block):
+            return self._with_branch(add_branch, forward, *args, **kwargs)
+        inner = functools.partial(
+            self._with_branch, add_branch, forward.__wrapped__, **conventions.without_caches(kwargs)
+        )  # type: ignore[attr-defined]
+        return vars(block)["_gradient_checkpointing_func"](inner, *args)
+
+    def _with_branch(
+        self,
+        add_branch: Callable[[Tensor, Tensor], Tensor],
+        forward: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        _noted.stream, _noted.is_wanted = None, True
+        try:
+            output, stream = forward(self.block, *args, **kwargs), _noted.stream
+        finally:
+            _noted.stream, _noted.is_wanted = None, False
+        first = output[0] if isinstance(output, tuple) else output
+        if (
+            stream is None
+            or not isinstance(first, Tensor)
+            or (stream.numel(), stream.shape[-1]) != (first.numel(), first.shape[-1])
+        ):
+            raise RuntimeError(
+                f"UniAdapter has no place in {type(self.block).__name__}: its output is not the stream that its "
+                "feed-forward layer read. FacT adapts this model."
+            )
+        total = add_branch(first, stream.reshape(first.shape))
+        return (total, *output[1:]) if isinstance(output, tuple) else total

@@ -1,0 +1,1 @@
+"""What `apply` finds out by itself about a model that no family describes."""

@@ -1,0 +1,145 @@
+"""A layer's link to its factors, and the ways to add their update to what the layer gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import backends
+from ..backends.calls import Band, Update, joined
+from ..config import FacTConfig
+from ..executor import needs_plain_ops
+from ..formats import FORMATS
+from ..ops.dense_weight import add_updates
+from ..ops.fact import check_layer
+from ..ops.factored import Strength, bands_of_each, factored_linear, plus_updates
+from . import quantised
+from .factors import Factors, Switch, tensor_of
+
+if TYPE_CHECKING:
+    from ..backends.cpp import Cpp
+
+FEW_ROWS = 32  # up to here, describing a call to the executor takes longer than fusing it saves
+
+
+def shared_factors(config: FacTConfig, block: int, like: Tensor) -> Factors:
+    """What all layers of one width share."""
+    return Factors(like, **FORMATS[config.format].shared(config.ranks, block))
+
+
+def slot_factors(
+    config: FacTConfig, block: int, shape: tuple[int, int], like: Tensor, rank: int | None = None
+) -> Factors:
+    """What one role of one layer has to itself. `shape` is that of its rows of the weight."""
+    return Factors(like, **FORMATS[config.format].own(config.ranks if rank is None else (rank,), block, *shape))
+
+
+def is_inference_on_cpu(x: Tensor) -> bool:
+    return not torch.is_grad_enabled() and x.is_cpu and not torch.compiler.is_compiling()
+
+
+@dataclass(eq=False)
+class Binding:
+    """It is no module, so the layer does not register the factors a second time.
+
+    `slots` has an entry for each band of the weight's rows, as in a fused qkv; None leaves that band as it is.
+    """
+
+    config: FacTConfig
+    block: int
+    shared: Factors
+    slots: list[Factors | None]
+    widths: tuple[int, ...]  # of those bands
+    switch: Switch = field(default_factory=Switch)
+
+    @property
+    def adapted(self) -> list[Factors]:
+        return [slot for slot in self.slots if slot is not None]
+
+    @property
+    def is_tapped(self) -> bool:
+        return self.shared.is_tapped or self.adapted[0].is_tapped
+
+    def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
+        shared = self.shared.tensors()
+        return FORMATS[self.config.format].updates([{**shared, **slot.tensors()} for slot in slots])
+
+    def bands(self, first: int = 0) -> list[Band]:
+        """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
+        widths = self.widths
+        if len(widths) == 1 or (None not in self.slots and not any([width % self.block for width in widths])):
+            return [Band(first, sum(widths))]
+        return [Band(first + sum(widths[:i]), widths[i]) for i, slot in enumerate(self.slots) if slot is not None]
+
+    def strength(self, training: bool) -> Strength:
+        return Strength(self.config.scale, self.config.dropout if training else 0.0)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
+        if not self.switch.on:
+            return F.linear(x, weight, bias)
+        if quantised.is_torchao(weight):
+            return self.added(quantised.torchao_linear(x, weight, bias), x, training)
+        if self.is_tapped or self._adds_in_place(x, training):
+            return self.added(F.linear(x, weight, bias), x, training)
+        config, updates = self.config, self.updates(self.adapted)
+        dtype = check_layer(x, weight, bias, {"the update": updates[0].up}, config.scale, config.dropout)
+        return factored_linear(
+            x,
+            weight,
+            bias,
+            updates,
+            bands=self.bands(),
+            strength=self.strength(training),
+            dtype=dtype,
+            backend=backends.choose(f"{config.format}_linear", None, x.device, dtype),
+        )
+
+    def _adds_in_place(self, x: Tensor, training: bool) -> bool:
+        """Whether this is a decoded token or the like, whose update is one C++ call after torch's product."""
+        if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
+            return False
+        is_few = x.dim() > 0 and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
+        return is_few and backends.choose("linear", None, x.device, x.dtype) == "cpp"
+
+    def added(self, y: Tensor, x: Tensor, training: bool) -> Tensor:
+        """y, which is the frozen layer's fresh output for x, with the update."""
+        bands, strength = self.bands(), self.strength(training)
+        if self.is_tapped and not needs_plain_ops():
+            return self._added_sample_by_sample(y, x, strength)
+        updates = self.updates(self.adapted)
+        if not (self._adds_in_place(x, training) and updates[0].up.dtype == torch.float32 and y.is_contiguous()):
+            return plus_updates(y, x, updates, bands, strength)
+        for (down, cores, up), share in zip(updates, bands_of_each(updates, bands), strict=True):
+            update = Update(down.contiguous(), cores, up.contiguous())
+            cast("Cpp", backends.load("cpp")).add_update(y, x.contiguous(), update, share, strength.scale)
+        return y
+
+    def _added_sample_by_sample(self, y: Tensor, x: Tensor, strength: Strength) -> Tensor:
+        shared = self.shared.for_each_sample(x)
+        roles = [{**shared, **slot.for_each_sample(x)} for slot in self.adapted]
+
+        def one(y: Tensor, x: Tensor, roles: list[dict[str, Tensor]]) -> Tensor:
+            return plus_updates(y, x, FORMATS[self.config.format].updates(roles), self.bands(), strength)
+
+        return torch.vmap(one, randomness="different")(y, x, roles)
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """The [out, in] weight with its update added, in the weight's dtype."""
+        weight = weight.dequantize() if quantised.is_torchao(weight) else weight
+        backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
+        bands = [
+            band if slot is None else add_updates(band, self.updates([slot]), self.config.scale, backend)
+            for slot, band in zip(self.slots, weight.split(self.widths), strict=True)
+        ]
+        return joined(bands, 0)
+
+    def conv1d_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """GPT-2's Conv1D is a linear whose weight is [in, out]."""
+        return self.linear(x, tensor_of(layer, "weight").T, tensor_of(layer, "bias"), layer.training)
+
+    def after_forward(self, layer: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor], y: Tensor) -> Tensor:
+        """A forward hook, for a layer that we cannot see into."""
+        return self.added(y, args[0] if args else next(iter(kwargs.values())), layer.training) if self.switch.on else y
