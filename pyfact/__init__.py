@@ -40,3 +40,12 @@ __all__ = [
     "save_adapter",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """`AdapterTrainer` needs transformers, which `import pyfact` does not."""
+    if name == "AdapterTrainer":
+        from .trainer import AdapterTrainer
+
+        return AdapterTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

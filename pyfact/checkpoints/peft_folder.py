@@ -131,7 +131,7 @@ class PeftFolder:
             layer, a, b = self._pair(model, path)
             key = keys.get(layer, f"{OUTSIDE}.{path.replace('.base_layer', '')}")
             tensors[f"{key}.a"], tensors[f"{key}.b"], ranks[key] = a, b / scale, len(a)
-        heads = {}
+        heads: dict[str, None] = {}
         for key, tensor in rest.items():
             own = key.replace(".base_layer", "")
             heads[own if "base_layer" in key else self._head_of(own)], tensors[f"head.{own}"] = None, tensor

@@ -203,7 +203,8 @@ class UniAdapterPlacement:
             return
         for role, path in (("cross_k", "key"), ("cross_v", "value")):
             linear = block.module.get_submodule(f"crossattention.self.{path}")
-            fresh = KeyValueAdapter(like_weight(linear), *reversed(shape_of(linear)), self.config.kv_rank)
+            outputs, inputs = shape_of(linear)
+            fresh = KeyValueAdapter(like_weight(linear), inputs, outputs, self.config.kv_rank)
             adapter = self.holder.add(f"{block.tower}.{role}", fresh)
             self.key_value_sites[linear] = KeyValueSite(adapter, self.holder.switch)
 

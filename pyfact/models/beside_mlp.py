@@ -71,9 +71,8 @@ class BesideMlp:
             return forward(block, *args, **kwargs)
         if not conventions.checkpoints_in_forward(block):
             return self._with_branch(add_branch, forward, *args, **kwargs)
-        inner = functools.partial(
-            self._with_branch, add_branch, forward.__wrapped__, **conventions.without_caches(kwargs)
-        )  # type: ignore[attr-defined]
+        unwrapped = vars(forward)["__wrapped__"]  # without its own checkpointing
+        inner = functools.partial(self._with_branch, add_branch, unwrapped, **conventions.without_caches(kwargs))
         return vars(block)["_gradient_checkpointing_func"](inner, *args)
 
     def _with_branch(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from ..nn import quantised
+from ..nn.factors import tensor_of
 from ..nn.frozen import weight_of
 from .family import find
 
@@ -74,7 +75,8 @@ def _output_layer(head: Head) -> tuple[str, nn.Module] | None:
     members = head.named_modules() if isinstance(head, nn.Module) else ()
     layers = [(path, module) for path, module in members if isinstance(module, _OUTPUT_LAYERS)]
     linears = [layer for layer in layers if isinstance(layer[1], nn.Linear)]
-    return ([layer for layer in layers if layer[0] == "classifier"] or linears or layers or [None])[-1]
+    best = [layer for layer in layers if layer[0] == "classifier"] or linears or layers
+    return best[-1] if best else None
 
 
 def _output_layers(heads: Heads) -> dict[str, tuple[str, nn.Module]]:
@@ -88,9 +90,10 @@ def resize(heads: Heads, shapes: Mapping[str, Sequence[int]]) -> None:
     for name, head in heads.items():
         path, layer = _output_layer(head) or ("", None)
         shape = shapes.get(".".join(filter(None, ("head", name, path, "weight"))))
-        if layer is None or not shape or not shape[0] or tuple(shape[1:]) != layer.weight.shape[1:]:
+        if layer is None or not shape or not shape[0]:
             continue
-        if shape[0] != len(layer.weight) and not name.endswith("pre_classifier"):
+        rows, *rest = tensor_of(layer, "weight").shape
+        if shape[0] != rows and list(shape[1:]) == rest and not name.endswith("pre_classifier"):
             setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", shape[0])
             for key, old in list(layer.named_parameters(recurse=False)):
                 setattr(layer, key, nn.Parameter(old.new_empty(shape[0], *old.shape[1:])))

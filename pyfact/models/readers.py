@@ -20,7 +20,7 @@ def readings_in(block: nn.Module, paths: Iterable[str]) -> dict[str, Reading]:
     for path in paths:
         steps = path.split(".")
         above = [block.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
-        names = {module: weights_read_by(type(module)) for module in above}
+        names = {module: weights_read_by(type(module)) for module in above}  # type: ignore[arg-type]
         readers = [module for module, read in names.items() if steps[-1] in read or ANY_CHILD in read]
         if readers:
             # An adapted nn.MultiheadAttention says by itself when it reads.

@@ -7,7 +7,7 @@ from torch.profiler import profile
 
 import pyfact
 from pyfact import FacTConfig
-from pyfact.nn.factors import Binding
+from pyfact.nn.binding import Binding
 from tests import zoo
 from tests.oracle import assert_near
 

@@ -89,7 +89,8 @@ class FusedBlock:
 
     def describe(self) -> None:
         """Reads the block's structure, which then holds until the watch finds it changed."""
-        watch, kind = Watch(self.host), description_for(self.block)
+        layout, kind = self.block.family.layout, description_for(self.block)
+        watch = Watch(self.host, layout.attention if isinstance(layout, Decoder) else None)
         assert kind is not None
         description: Description | str | None = watch.why_patched()
         if not has_its_familys_forward(self.block):

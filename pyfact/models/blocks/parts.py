@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...nn.factors import tensor_of
 from ..family import class_name
 
 _NORMS = ("torch.nn.modules.normalization.LayerNorm", "timm.layers.norm.LayerNorm")
@@ -47,7 +48,7 @@ def _rms(module: nn.Module) -> Rms | None:
     tensors = [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
     if not (type(module).__name__.lower().endswith("rmsnorm") and names and tensors == ["weight"]):
         return None
-    width = module.weight.shape[-1]
+    *others, width = tensor_of(module, "weight").shape
     x, gain = torch.arange(3.0 * width, device="cpu").view(3, width).sin().add(0.3).split([2, 1])
     trial = copy.copy(module)
     vars(trial).update({"_parameters": {"weight": gain[0]}, "_buffers": {}, names[0]: 0.5})
@@ -58,7 +59,7 @@ def _rms(module: nn.Module) -> Rms | None:
     fitting = [
         one for one in (False, True) if torch.allclose(y, F.rms_norm(x, (width,), gain[0] + one, 0.5), atol=1e-5)
     ]
-    return Rms(names[0], fitting[0]) if fitting and module.weight.dim() == 1 else None
+    return Rms(names[0], fitting[0]) if fitting and not others else None
 
 
 class Part:

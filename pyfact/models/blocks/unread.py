@@ -37,8 +37,9 @@ def require_input_gradient(block: nn.Module, args: tuple[object, ...]) -> tuple[
     if not (block.gradient_checkpointing and block.training and torch.is_grad_enabled()) or not args:
         return None
     x = args[0]
-    lacks_one = isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad
-    return (x.detach().requires_grad_(), *args[1:]) if lacks_one and not torch.compiler.is_compiling() else None
+    if torch.compiler.is_compiling() or not isinstance(x, Tensor) or x.requires_grad or not x.is_floating_point():
+        return None
+    return x.detach().requires_grad_(), *args[1:]
 
 
 def _is_watched(tensor: Tensor | None) -> bool:

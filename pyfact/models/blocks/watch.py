@@ -11,6 +11,7 @@ from ...nn.frozen import is_ours
 from . import conventions
 
 _METHODS = ("forward", "feed_forward_chunk")
+_DECORATING = ("torch", "transformers", "kernels")  # the last is Hugging Face's, which transformers uses
 
 
 def has_our_hooks(module: nn.Module) -> bool:
@@ -52,7 +53,7 @@ def is_as_written(cls: type, method: str = "forward") -> bool:
     home, name = innermost.__globals__.get("__name__", ""), innermost.__code__.co_qualname
     if not any(home == base.__module__ and name == f"{base.__qualname__}.{method}" for base in cls.__mro__):
         return home == torch_module.__name__  # a container, which has no forward
-    packages = ("torch", "transformers", home.partition(".")[0])
+    packages = (*_DECORATING, home.partition(".")[0])
     return all(wrapper.__globals__.get("__name__", "").partition(".")[0] in packages for wrapper in wrappers)
 
 
@@ -72,12 +73,13 @@ class _Member(NamedTuple):
 
 
 class Watch:
-    """The modules under a root, as they were when it was described."""
+    """The modules under a root, as they were when it was described. The child `called` runs anyway, hooks and all."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, called: str | None = None) -> None:
         self.members = [
             _Member(path, module, type(module), type(module).forward, list(module._modules.items()))
             for path, module in root.named_modules()
+            if path.partition(".")[0] != called
         ]
         self.chunk_method = getattr(type(root), "feed_forward_chunk", None)
 
