@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import peft
@@ -13,103 +13,29 @@ import transformers as hf
 from torch import Tensor, nn
 
 import pyfact
-from pyfact import backends, reference
+from pyfact import backends
 from pyfact.backends import processor
-from pyfact.config import Config
-from pyfact.models.blocks.fused import FusedBlock
 from pyfact.models.family import find_blocks
 
 from .limit import limit
-from .measure import Case, Results, Rival, Setup
+from .measure import Case, Rival, Setup
 from .op_cases import DROPOUT
 from .results import FLOOR, LIMIT, OURS
+from .steps import EagerAdapter, adapted, compiled, frozen, frozen_step, standard_for, step, twin
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-Loss = Callable[[nn.Module], Tensor]
-
-
-class EagerLinear(pyfact.nn.FacTLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        factors = self.binding.factors(self.binding.adapted)
-        return reference.tt_linear(x, self.weight, self.bias, **factors, dropout=DROPOUT, training=True)
-
-
-class EagerAdapter(pyfact.nn.UniAdapter):
-    def forward(self, x: Tensor, modality: str, residual: Tensor | bool = True) -> Tensor:
-        ups = [self.up[name].weight for name in (("text", "cross") if modality == "cross" else (modality,))]
-        return reference.uniadapter(x, self.down.weight, ups, residual=residual)
-
-
-def _twin(model: nn.Module) -> nn.Module:
-    """A copy on the same frozen weights."""
-    return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
-
-
-def _adapted(base: nn.Module, config: Config, eager: bool = False) -> nn.Module:
-    torch.manual_seed(0)
-    model = pyfact.apply(_twin(base), config)
-    with torch.no_grad():
-        for parameter in model.pyfact.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
-    classes = {pyfact.nn.FacTLinear: EagerLinear, pyfact.nn.UniAdapter: EagerAdapter}
-    for module in model.modules() if eager else ():
-        module.__class__ = classes.get(type(module), type(module))
-        if isinstance(fused := getattr(vars(module).get("forward"), "__self__", None), FusedBlock):
-            module.forward = fused.adapters.unfused
-    return model
-
-
-def _compiled(setup: Setup, model: nn.Module) -> nn.Module:
-    """Block by block, which torch recommends for repeated blocks."""
-    for block in [] if setup.tiny else find_blocks(model):
-        block.module.compile(dynamic=False)
-    return model
-
-
-def _step(model: nn.Module, loss: Loss, expected: Results | None = None, yardstick: Results | None = None) -> Rival:
-    """Forward, backward and AdamW, at a learning rate of zero so that every round does the same."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True, capturable=trained[0].is_cuda)
-
-    def update(grads: Sequence[Tensor]) -> None:
-        for parameter, grad in zip(trained, grads, strict=True):
-            parameter.grad = grad.contiguous()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return Rival(lambda: loss(model), trained, expected, update, yardstick=yardstick)
-
-
-def _floor(setup: Setup, base: nn.Module, loss: Loss, embeddings: Sequence[str]) -> Rival:
-    """The frozen model, with the gradient taken back to its embeddings."""
-    model, probe = _twin(base), torch.zeros((), device=setup.device, dtype=setup.dtype, requires_grad=True)
-    for path in embeddings:
-        model.get_submodule(path).register_forward_hook(lambda _, args, output: output + probe)
-    return Rival(lambda: loss(model), [probe])
-
-
-def _frozen(setup: Setup, model: nn.Module) -> nn.Module:
-    return model.to(setup.device, setup.dtype).requires_grad_(False).train()
-
-
-def _standard(setup: Setup, eager: nn.Module, loss: Loss) -> tuple[Results, Results | None]:
-    """What a step must give. In bf16 that is the eager step in fp32, give or take twice eager's own error."""
-    same_dtype = functools.cache(_step(eager, setup.autocast()(loss)).__call__)
-    if setup.precision == "fp32":
-        return same_dtype, None
-    return functools.cache(lambda: _step(copy.deepcopy(eager).float(), loss)()), same_dtype
 
 
 def _vit(setup: Setup, batch: int) -> tuple[nn.Module, Tensor]:
     size = 32 if setup.tiny else 224
     config = hf.ViTConfig(num_labels=10, image_size=size, **(TINY if setup.tiny else {}))
-    return _frozen(setup, hf.ViTForImageClassification(config)), setup.random(batch, 3, size, size)
+    return frozen(setup, hf.ViTForImageClassification(config)), setup.random(batch, 3, size, size)
 
 
 def _lora(base: nn.Module) -> nn.Module:
     linears = [path.rpartition(".")[2] for path in find_blocks(base)[0].family.linears]
     config = peft.LoraConfig(r=16, target_modules=linears, modules_to_save=["classifier"])
-    return peft.get_peft_model(_twin(base), config, autocast_adapter_dtype=False)
+    return peft.get_peft_model(twin(base), config, autocast_adapter_dtype=False)
 
 
 def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
@@ -121,33 +47,33 @@ def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
         return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
 
     fused, unfused = (pyfact.FacTConfig(rank=16, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False))
-    loss, eager = setup.autocast()(plain_loss), _adapted(base, unfused, eager=True)
-    standard, floor = _standard(setup, eager, plain_loss), _floor(setup, base, loss, ["vit.embeddings"])
+    loss, eager = setup.autocast()(plain_loss), adapted(base, unfused, eager=True)
+    standard, floor = standard_for(setup, eager, plain_loss), frozen_step(setup, base, loss, ["vit.embeddings"])
     rivals = {
         FLOOR: floor,
-        OURS: _step(_adapted(base, fused), loss, *standard),
-        "peft": _step(_lora(base), loss, lambda: floor()[:1]),
+        OURS: step(adapted(base, fused), loss, *standard),
+        "peft": step(_lora(base), loss, lambda: floor()[:1]),
     }
     if brief:
         return rivals
-    rivals["compiled"] = _step(_compiled(setup, _adapted(base, unfused, eager=True)), loss, *standard)
-    rivals["eager"] = _step(eager, loss)
-    rivals["unfused"] = _step(_adapted(base, unfused), loss, *standard)
+    rivals["compiled"] = step(compiled(setup, adapted(base, unfused, eager=True)), loss, *standard)
+    rivals["eager"] = step(eager, loss)
+    rivals["unfused"] = step(adapted(base, unfused), loss, *standard)
     if setup.device == "cuda":
         for strategy in backends.VARIANTS["triton"]:
-            rivals[strategy] = _step(_adapted(base, fused), pyfact.use_backend(f"triton:{strategy}")(loss), *standard)
+            rivals[strategy] = step(adapted(base, fused), pyfact.use_backend(f"triton:{strategy}")(loss), *standard)
     if setup.device == "cpu" and not setup.tiny:
-        rivals["library"] = _step(_adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
+        rivals["library"] = step(adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
         rivals[LIMIT] = Rival(limit(setup.product_dtype, setup.rows, 768, layers=12))
         if setup.precision == "fp32" and processor.is_native(torch.bfloat16):  # checked in its own case
-            rivals["bf16"] = _step(_adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
+            rivals["bf16"] = step(adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
     return rivals
 
 
 def vit_inference(setup: Setup) -> dict[str, Rival]:
     """One image through the unmerged model."""
     base, pixels = _vit(setup, 1)
-    models = {FLOOR: base, OURS: _adapted(base, pyfact.FacTConfig(rank=16)), "peft": _lora(base)}
+    models = {FLOOR: base, OURS: adapted(base, pyfact.FacTConfig(rank=16)), "peft": _lora(base)}
     expected = {OURS: pyfact.merge(copy.deepcopy(models[OURS]).float()), "peft": base}
 
     def logits_of(model: nn.Module) -> Rival:
@@ -163,7 +89,7 @@ def vit_inference(setup: Setup) -> dict[str, Rival]:
 def _blip(setup: Setup, cls: type[nn.Module], layers: int = 12) -> nn.Module:
     sizes = TINY if setup.tiny else {"num_hidden_layers": layers, "num_attention_heads": 12}
     vision = sizes | {"image_size": 32 if setup.tiny else 224, "initializer_range": 0.02}
-    return _frozen(setup, cls(hf.BlipConfig(text_config=sizes, vision_config=vision)))
+    return frozen(setup, cls(hf.BlipConfig(text_config=sizes, vision_config=vision)))
 
 
 def _has_relu_tie(eager: nn.Module, run: Callable[[], object]) -> bool:
@@ -195,24 +121,24 @@ def blip_step(setup: Setup) -> dict[str, Rival]:
         return text_loss(model, model.vision_model(pixels)[0])
 
     config = pyfact.UniAdapterConfig(16 if setup.tiny else 512)
-    eager = _adapted(base, config, eager=True)
+    eager = adapted(base, config, eager=True)
     if setup.precision == "fp32":
         image = eager.vision_model(pixels)[0].detach()
         while _has_relu_tie(eager, lambda: text_loss(eager, image)):
             ids.random_(1000, 2000)
-    standard = _standard(setup, eager, loss)
+    standard = standard_for(setup, eager, loss)
     embeddings = ["vision_model.embeddings", "text_encoder.embeddings", "text_decoder.bert.embeddings"]
     return {
-        FLOOR: _floor(setup, base, loss, embeddings),
-        OURS: _step(_adapted(base, config), loss, *standard),
-        "compiled": _step(_compiled(setup, _adapted(base, config, eager=True)), loss, *standard),
-        "eager": _step(eager, loss),
+        FLOOR: frozen_step(setup, base, loss, embeddings),
+        OURS: step(adapted(base, config), loss, *standard),
+        "compiled": step(compiled(setup, adapted(base, config, eager=True)), loss, *standard),
+        "eager": step(eager, loss),
     }
 
 
 def caption_scoring(setup: Setup, layers: int) -> dict[str, Rival]:
     """128 captions of 16 tokens against 8 frames of 197, given the frame features and the text CLS."""
-    model = _adapted(_blip(setup, hf.BlipForImageTextRetrieval, layers), pyfact.UniAdapterConfig(128)).eval()
+    model = adapted(_blip(setup, hf.BlipForImageTextRetrieval, layers), pyfact.UniAdapterConfig(128)).eval()
     video, width = pyfact.VideoBlip(model), model.config.text_config.hidden_size
     captions, tokens = (2, 3) if setup.tiny else (128, 197)
     frames, text_cls = setup.random(8, tokens, width), setup.random(captions, width)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from .gemm_cases import gemm_cases
+from .language_cases import language_cases
 from .measure import Race, Setup
 from .model_cases import model_cases
 from .op_cases import op_cases
@@ -11,7 +12,7 @@ from .results import record, summary
 
 def pytest_generate_tests(metafunc):
     setup = replace(Setup.usual(), tiny=metafunc.config.getoption("--tiny"))
-    cases = [*model_cases(setup), *gemm_cases(setup), *op_cases(setup)]
+    cases = [*model_cases(setup), *language_cases(setup), *gemm_cases(setup), *op_cases(setup)]
     metafunc.parametrize("case", cases, ids=[case.name for case in cases])
 
 

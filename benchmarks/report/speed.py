@@ -11,6 +11,7 @@ from .page import DOCS, hardware, table
 RIVALS = {
     LIMIT: "limit",
     OURS: "pyfact",
+    "our lora": "pyfact LoRA",
     "fused": "our GEMM",
     "cublas": "cuBLAS",
     "unfused": "unfused",
@@ -29,6 +30,7 @@ NAMES = {
     "step": "Step: {model}",
     "first look": "Step, untuned: {model}",
     "image": "One image through ViT-B, unmerged",
+    "decoding": "Decoding on SmolLM2-135M, unmerged",
     "gemm": "{rows:,} row(s)",
 }
 
@@ -100,7 +102,7 @@ def section(speeds: Speeds) -> str:
         (
             "Whole models, as a multiple of the floor's time:",
             times,
-            of("first look", "step", "image") + of("first look", sweeps=True),
+            of("first look", "step", "image", "decoding") + of("first look", sweeps=True),
         ),
         ("Where the gain comes from, as speed-ups:", gains, [c for c in of("step") if "library" in c["rivals"]]),
         ("Saved activations / peak memory beyond weights and inputs, in MB:", memory, of("step")),

@@ -33,6 +33,10 @@ def _time(rival: str, over: str) -> Callable[[Result], float]:
     return lambda result: ratio(result, rival, over)
 
 
+def _saved_over_pefts(result: Result) -> float:
+    return saved_ratio(result) / saved_ratio(result, "peft")
+
+
 def _cpu_targets() -> Iterator[Target]:
     steps = {precision: f"step-vit-{precision}" for precision in ("fp32", "bf16", "autocast")}
     for (precision, case), bound in zip(steps.items(), (1.25, 1.6, 1.7), strict=True):
@@ -47,6 +51,11 @@ def _cpu_targets() -> Iterator[Target]:
         for precision in ("fp32", "bf16"):
             case = f"step-{model}-{precision}"
             yield Target(f"{name}'s saved activations / frozen, {precision}", case, saved_ratio, 1.0)
+    for precision in ("fp32", "bf16"):
+        llama, decoding = f"step-llama-{precision}", f"decoding-{precision}"
+        yield Target(f"Llama step / PEFT's, {precision}", llama, _time(OURS, "peft"), 0.85)
+        yield Target(f"Llama's saved activations / PEFT's, {precision}", llama, _saved_over_pefts, 0.70)
+        yield Target(f"Unmerged decoding / the plain model, {precision}", decoding, _time(OURS, FLOOR), 1.15)
     for precision in ("fp32", "bf16"):
         for layer in LAYERS:
             case = f"linear-{precision}-tt-{layer}-rows1576-width768-rank16"

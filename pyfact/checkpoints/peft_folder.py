@@ -24,6 +24,7 @@ from .format import AdapterError, Stored, read_description
 DESCRIPTION = "adapter_config.json"
 PREFIX = "base_model.model."
 _PAIR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")  # `bias="all"` writes a saved module's biases again
 
 _READ = (
     "peft_type",
@@ -119,7 +120,7 @@ class PeftFolder:
             for linear in block.linears
         }
         paths = dict.fromkeys(pair[1] for pair in map(_PAIR.fullmatch, self.tensors) if pair)
-        rest = {key: tensor for key, tensor in self.tensors.items() if not _PAIR.fullmatch(key)}
+        rest = {key: tensor for key, tensor in self.tensors.items() if not (_PAIR.fullmatch(key) or _COPY.search(key))}
         if others := [key for key in rest if ".lora_" in key]:
             raise ValueError(f"its target_modules hold {others[0].partition('.lora_')[0]}, which is no linear")
         if not paths:

@@ -10,10 +10,9 @@ from torch import nn
 
 from ..config import FacTConfig
 from ..formats import FORMATS
-from ..nn import quantised
 from ..nn.binding import Binding, shared_factors, slot_factors
 from ..nn.fact import FacTAttention, FacTLinear, FacTReadLinear, start_reading, stop_reading
-from ..nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_plain, like_weight, shape_of, stored_weight
+from ..nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_plain, like_weight, shape_of
 from .adaptable import lookalikes_in, why_not_adaptable
 from .blocks.fused import FusedBlock
 from .family import USER_FAMILIES, Block, module_at
@@ -180,8 +179,6 @@ class FacTPlacement:
             holder.reclass(layer, FacTReadLinear if layer in self.readings else FacTLinear)
         else:
             holder.override(layer, "forward", functools.partial(binding.conv1d_forward, layer))
-        if quantised.is_bitsandbytes(stored_weight(layer)):
-            holder.hooks.append(layer.register_forward_pre_hook(quantised.keep_differentiable))
 
     def attach(self) -> None:
         holder = self.holder

@@ -1,4 +1,4 @@
-"""Hooks on an adapted model's root, for what would otherwise go wrong in silence or trip DDP."""
+"""Hooks and settings on an adapted model, for what would otherwise go wrong in silence or trip DDP."""
 
 import functools
 import warnings
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..nn import quantised
 from .family import Block
 from .holder import Holder
 
@@ -76,6 +77,8 @@ def _reach_unread_blocks(model: nn.Module, args: object, output: object) -> obje
 def add_guards(model: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None:
     holder.hooks.append(model.register_forward_pre_hook(_refuse_adapter_names, with_kwargs=True))
     holder.hooks.append(model.register_forward_hook(_reach_unread_blocks))
+    for layer in quantised.repacking_layers(model):
+        holder.override(layer, quantised.REPACKS, False)
     for module in dict.fromkeys(ancestor for block in blocks for ancestor in block.ancestors):
         if hasattr(type(module), "save_pretrained"):
             holder.override(module, "save_pretrained", functools.partial(_save_pretrained, module))

@@ -86,7 +86,9 @@ def _weight_as_read(layer: nn.Module, name: str) -> Tensor:
     weight, binding = layer._parameters[name], layer.__dict__["binding"]
     # A checkpoint's recomputation, during the backward pass, may start inside the hooks.
     is_read = _readers.running or (not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1)
-    return binding.merged(weight) if is_read and binding is not None and binding.switch.on else weight  # type: ignore[return-value]
+    if weight is None or weight.is_meta or binding is None:  # accelerate reads a weight before it brings it in
+        return weight  # type: ignore[return-value]
+    return binding.merged(weight) if is_read and binding.switch.on else weight
 
 
 class FacTReadLinear(FacTLinear):

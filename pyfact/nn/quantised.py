@@ -6,13 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+REPACKS = "support_avx512bf16_for_cpu"  # a setting of each of bitsandbytes' 4-bit layers
+
+
+def _is_from(package: str, weight: Tensor) -> bool:
+    """The compiler cannot read the `__module__` of torch's own classes."""
+    return type(weight) not in (nn.Parameter, Tensor) and type(weight).__module__.startswith(package)
+
 
 def is_torchao(weight: Tensor) -> bool:
-    return type(weight).__module__.startswith("torchao")
+    return _is_from("torchao", weight)
 
 
 def is_bitsandbytes(weight: Tensor) -> bool:
-    return type(weight).__module__.startswith("bitsandbytes")
+    return _is_from("bitsandbytes", weight)
 
 
 def bits_of(weight: Tensor) -> int | None:
@@ -46,10 +53,15 @@ def _unpack(layer: nn.Module) -> None:
         layer.state_dict()  # bitsandbytes restores the layout before it saves
 
 
-def keep_differentiable(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-    """A pre-hook. After an evaluation on some CPUs, a 4-bit layer is left in a layout that passes no gradient."""
-    if args and args[0].requires_grad:
+def repacking_layers(model: nn.Module) -> list[nn.Module]:
+    """The 4-bit layers that an evaluation would leave in another layout for good, as it does on some CPUs.
+
+    That layout passes no gradient. Those that have it already get their own back here.
+    """
+    layers = [layer for layer in model.modules() if vars(layer).get(REPACKS)]
+    for layer in layers:
         _unpack(layer)
+    return layers
 
 
 class _Context(Protocol):

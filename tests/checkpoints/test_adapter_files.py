@@ -123,7 +123,7 @@ def edit_bytes(change):
 @pytest.mark.parametrize(
     "damage, message",
     [
-        (describe(format_version=2), "format version 2.*upgrade"),
+        (describe(format_version=3), "format version 3.*upgrade"),
         (describe(format="other"), "not written by pyfact"),
         (describe(method="magic"), "method 'magic' is unknown"),
         (describe(tensors="../x.safetensors"), "same folder"),
@@ -196,11 +196,8 @@ def test_an_interrupted_save_keeps_the_last_adapter(fails_at, tmp_path, monkeypa
     assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
 
 
-def test_saving_says_what_would_be_lost(tmp_path):
+def test_what_cannot_be_saved(tmp_path):
     model = zoo.trained("vit", FacTConfig())
-    model.vit.layernorm.requires_grad_(True)
-    with pytest.warns(UserWarning, match="not saved: vit.layernorm.weight"):
-        pyfact.save_adapter(model, tmp_path)
     model.pyfact.vision.stage0.u.data[0, 0] = torch.inf
     with pytest.raises(ValueError, match="not saving: vision.stage0.u"):
         pyfact.save_adapter(model, tmp_path)

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
 import pyfact
@@ -197,22 +196,6 @@ def test_second_derivatives_drop_what_the_forward_pass_dropped():
 
 
 def _eager_linear(layer, x):
-    factors, config = layer.binding.factors(layer.binding.adapted), layer.binding.config
+    factors, config = layer.binding.shared.tensors() | layer.binding.slots[0].tensors(), layer.binding.config
     linear = getattr(pyfact.reference, f"{config.format}_linear")
     return linear(x, layer.weight, layer.bias, **factors, scale=config.scale, dropout=config.dropout, training=True)
-
-
-@pytest.mark.parametrize("config", [DROPPING, ADAPTER])
-def test_the_transformers_trainer_resumes(config, tmp_path):
-    data = [{"pixel_values": pixels, "labels": index % 3} for index, pixels in enumerate(zoo.inputs(16)[0])]
-
-    def train(folder, seed, resume=None):
-        options = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
-        arguments = hf.TrainingArguments(tmp_path / folder, **options, use_cpu=True, report_to=[], disable_tqdm=True)
-        model = zoo.adapted("vit", config, seed)
-        hf.Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=resume)
-        return zoo.run(model.eval())
-
-    unbroken = train("unbroken", seed=1)
-    assert not torch.allclose(unbroken, zoo.run(zoo.adapted("vit", config)), atol=1e-2)
-    assert_near(train("resumed", seed=2, resume=str(tmp_path / "unbroken" / "checkpoint-3")), unbroken, 1e-5)

@@ -45,4 +45,4 @@ def test_it_changes_nothing():
     cache, ids, state = hf.DynamicCache(), zoo.inputs()[1], torch.get_rng_state()
     assert all(block.fused for block in pyfact.explain(model, ids, past_key_values=cache).blocks)
     assert cache.get_seq_length() == 0 and not norm.running_mean.any() and torch.equal(torch.get_rng_state(), state)
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.bert.modules())

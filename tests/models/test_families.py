@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers as hf
@@ -86,19 +88,29 @@ def test_a_config_that_does_not_fit_changes_nothing(config, message):
     assert all(p.requires_grad for p in model.parameters()) and not hasattr(model, "pyfact")
 
 
-def test_unknown_architectures_are_refused():
-    timm = pytest.importorskip("timm")
-    beit = timm.models.Beit(16, 8, embed_dim=32, depth=1, num_heads=2)  # reads qkv.weight
-    for model in (nn.Sequential(nn.Linear(4, 4)), beit, nn.TransformerEncoderLayer(8, 2)):
-        with pytest.raises(ValueError, match=r"unknown architecture.*Looked for: ViTLayer \(vit\)"):
-            pyfact.apply(model, FacTConfig())
+def test_a_model_without_blocks_is_refused():
+    with pytest.raises(ValueError, match="unknown architecture: it has no transformer blocks"):
+        pyfact.apply(nn.Sequential(nn.Linear(4, 4)), FacTConfig())
 
 
-def test_a_linear_of_another_kind_is_refused():
-    model = zoo.build("timm_vit")
+def test_a_linear_whose_weight_is_computed():
+    model, expected = zoo.build("timm_vit"), zoo.run(zoo.adapted("timm_vit", FacTConfig()))
     nn.utils.parametrizations.weight_norm(model.blocks[1].mlp.fc2)
-    with pytest.raises(ValueError, match="blocks.1.mlp.fc2 is a ParametrizedLinear"):
-        pyfact.apply(model, FacTConfig())
+    torch.manual_seed(1)
+    assert_near(zoo.run(zoo.randomize(pyfact.apply(model, FacTConfig()))), expected, 1e-5)
+    with pytest.raises(ValueError, match="the weight of blocks.1.mlp.fc2 is computed"):
+        pyfact.merge(model)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_torchs_own_transformer(training):
+    model = nn.Transformer(8, 2, 2, 2, 16, dropout=0.0, batch_first=True).train(training)
+    inputs, plain = (torch.randn(3, 5, 8), torch.randn(3, 4, 8)), copy.deepcopy(model)
+    with torch.set_grad_enabled(training):  # without gradients, torch has a fast path that reads every weight
+        output = zoo.randomize(pyfact.apply(model, FacTConfig(rank=2)))(*inputs)
+    assert_near(output, pyfact.merge(model)(*inputs), 1e-5)
+    for (name, merged), before in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert torch.equal(merged, before) == (merged.dim() == 1), name
 
 
 @pytest.mark.parametrize("first", [FacTConfig(), pyfact.UniAdapterConfig(4)])
@@ -139,10 +151,29 @@ def test_a_users_family(mixer_family, tmp_path):
     assert_near(pyfact.load_adapter(build(), tmp_path)(x), plain(x), 1e-5)
 
 
-def test_a_parent_that_only_reads_the_weight_is_caught(mixer_family):
-    model = pyfact.apply(nn.Sequential(Mixer(reads_weight=True)), FacTConfig())
-    with pytest.raises(RuntimeError, match="Mixer never called widen"):
-        model(torch.randn(2, 8))
+def test_a_parent_that_only_reads_the_weight(mixer_family):
+    def adapted(reads_weight):
+        torch.manual_seed(0)
+        return zoo.randomize(pyfact.apply(nn.Sequential(Mixer(reads_weight)), FacTConfig()))
+
+    x, reading, calling = torch.randn(2, 8), adapted(True), adapted(False)
+    calling[0].widen.bias.data.zero_()
+    assert_near(reading(x), calling(x), 1e-5)
+    zoo.assert_same_gradients(zoo.gradients(reading, reading(x)), zoo.gradients(calling, calling(x)))
+
+
+def test_a_linear_that_is_neither_called_nor_read_is_caught(own_families):
+    class Bypass(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.widen = nn.Linear(8, 20)
+
+        def forward(self, x):
+            return nn.functional.linear(x, *self.widen.parameters())
+
+    pyfact.register_family(pyfact.Family("bypass", Bypass, {"widen": "up"}))
+    with pytest.raises(RuntimeError, match="Bypass never called widen"):
+        pyfact.apply(nn.Sequential(Bypass()), FacTConfig())(torch.randn(2, 8))
 
 
 def test_merging_into_bf16_reports_the_loss():

@@ -90,9 +90,10 @@ def test_it_cannot_be_folded(tmp_path):
             fold(model)
 
 
-def test_swin_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"no place in .*SwinLayer"):
-        pyfact.apply(zoo.build("swin"), UniAdapterConfig(4))
+def test_a_block_without_a_place_is_refused_by_name():
+    config = hf.BertConfig(**zoo.SIZE, **zoo.TEXT, is_decoder=True, add_cross_attention=True)
+    with pytest.raises(ValueError, match=r"no place in .*BertLayer"):
+        pyfact.apply(hf.BertModel(config), UniAdapterConfig(4))
 
 
 def test_the_layers_on_their_own():
