@@ -206,20 +206,36 @@ void gemm(const Machine& machine, const Described& output, const std::vector<Ter
 }
 
 // y += the update on x, with no dropout and nothing kept for a backward pass.
-void add_update(const Machine& machine, const Described& output, const Described& input, const SideArguments& down_side,
-                const Described& core, const SideArguments& up_side, float scale) {
-  const Matrix x = required(input, kAny, kAny, "x"), y = required(output, x.rows, kAny, "y");
-  const OwnedSide down(down_side, x.columns), up(up_side, y.columns);
-  const Index t_width = down.narrow_width(), h_width = up.narrow_width();
-  require(core || t_width == h_width, "ranks");
-  std::vector<float> narrow(x.rows * (t_width + h_width));
-  const Matrix t{reinterpret_cast<char*>(narrow.data()), Type::f32, x.rows, t_width, t_width, 1};
-  const Matrix h{reinterpret_cast<char*>(narrow.data() + x.rows * t_width), Type::f32, x.rows, h_width, h_width, 1};
-  const Update update{down.side, up.side, floats(core, t_width * h_width, "core"), {}, scale, t, h};
+// h = scale * (x down) core
+void into_rank_space(const Machine& machine, const Matrix& x, const SideArguments& down_side, const Described& core,
+                     const Side& up, float scale, const Matrix& h) {
+  if (!core && std::get<1>(down_side) == x.columns) {  // LoRA's, which is stored transposed
+    const Term term{x, operand(std::get<0>(down_side), x.columns, h.columns, "factor"), 0};
+    return on(machine).gemm({h, &term, 1, false, {}, {}, {scale, {}, {}, nullptr, 1}, {}}, 1);
+  }
+  const OwnedSide down(down_side, x.columns);
+  const Index width = down.narrow_width();
+  require(core || width == h.columns, "ranks");
+  std::vector<float> narrow(x.rows * width);
+  const Matrix t{reinterpret_cast<char*>(narrow.data()), Type::f32, x.rows, width, width, 1};
+  const Update update{down.side, up, floats(core, width * h.columns, "core"), {}, scale, t, h};
   on(machine).input_forward({x, {}, {}, 0, nullptr, Activation::none, false, false}, &update, {}, machine.second);
+}
+
+void add_update(const Machine& machine, const Described& output, const Described& input, const SideArguments& down_side,
+                const Described& core, const SideArguments& up_side, float scale, const Described& weight,
+                const Described& bias) {
+  const Matrix x = required(input, kAny, kAny, "x"), y = required(output, x.rows, kAny, "y");
+  const OwnedSide up(up_side, y.columns);
+  const Index width = up.narrow_width();
+  std::vector<float> narrow(x.rows * width);
+  const Matrix h{reinterpret_cast<char*>(narrow.data()), Type::f32, x.rows, width, width, 1};
+  into_rank_space(machine, x, down_side, core, up.side, scale, h);
   std::vector<Term> terms;
+  if (weight) terms.push_back({x, operand(weight, x.columns, y.columns, "weight"), 0});
   append_low_rank(terms, h, up.side);
-  on(machine).gemm({y, terms.data(), Index(terms.size()), false, y, {}, make_scaling({}, y.rows, y.columns), {}},
+  on(machine).gemm({y, terms.data(), Index(terms.size()), weight && x.type == Type::bf16, weight ? Matrix{} : y,
+                    optional(bias, 1, y.columns, "bias"), make_scaling({}, y.rows, y.columns), {}},
                    machine.second);
 }
 

@@ -166,6 +166,7 @@ class Cpp:
     def __init__(self, variant: str) -> None:
         self.level = variant if variant in LEVELS else LEVELS[-1]
         self.own_gemm = {dtype: variant in LEVELS or (not variant and own_gemm_is_faster(dtype)) for dtype in DTYPES}
+        self.own_gemm_on_few_rows = kernels.cpu_kind() != "other"  # on Intel, MKL is as quick at those
 
     @property
     def machine(self) -> c.Machine:
@@ -267,17 +268,34 @@ class Cpp:
             )
         return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
 
-    def add_update(self, y: Tensor, x: Tensor, update: Update[Tensor], bands: Sequence[Band], scale: float) -> None:
-        """y += the update on x. It runs for each linear of each decoded token, so it builds no record."""
+    def add_update(
+        self,
+        y: Tensor,
+        x: Tensor,
+        update: Update[Tensor],
+        bands: Sequence[Band],
+        scale: float,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        """y = the update on x, plus x weight^T + bias or, without a weight, y as it was.
+
+        It runs for each linear of each decoded token, so it builds no record.
+        """
         down, cores, up = update
-        core = joined(cores, 0) if cores else None
+        core, up = joined(cores, 0).contiguous() if cores else None, up.contiguous()
+        down = _operand(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
+        transposed = None if weight is None else _operand(weight).T
         kernels.add_update(
             (self.level, torch.get_num_threads()),
-            *(matrix(y), matrix(x)),
+            matrix(y),
+            matrix(x),
             (matrix(down), down.shape[-2], ((0, x.shape[-1]),)),
             maybe(core),
             (matrix(up), up.shape[-2], bands),
             scale,
+            maybe(transposed),
+            maybe(bias),
         )
 
     def _through(self, prologue: c.Prologue, dz: Tensor, addend: Tensor | None, dx: Tensor) -> Tensor:

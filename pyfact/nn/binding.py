@@ -82,7 +82,9 @@ class Binding:
             return F.linear(x, weight, bias)
         if quantised.is_torchao(weight):
             return self.added(quantised.torchao_linear(x, weight, bias), x, training)
-        if self.is_tapped or self._adds_in_place(x, training):
+        if cpp := self._cpp_for_few_rows(x, training):
+            return self._few_rows(cpp, x, weight, bias)
+        if self.is_tapped:
             return self.added(F.linear(x, weight, bias), x, training)
         config, updates = self.config, self.updates(self.adapted)
         dtype = check_layer(x, weight, bias, {"the update": updates[0].up}, config.scale, config.dropout)
@@ -97,25 +99,39 @@ class Binding:
             backend=backends.choose(f"{config.format}_linear", None, x.device, dtype),
         )
 
-    def _adds_in_place(self, x: Tensor, training: bool) -> bool:
-        """Whether this is a decoded token or the like, whose update is one C++ call after torch's product."""
+    def _cpp_for_few_rows(self, x: Tensor, training: bool) -> "Cpp | None":
+        """A decoded token or the like skips the executor, and takes one C++ call."""
         if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
-            return False
+            return None
         is_few = x.dim() > 0 and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
-        return is_few and backends.choose("linear", None, x.device, x.dtype) == "cpp"
+        is_cpp = is_few and backends.choose("linear", None, x.device, x.dtype) == "cpp"
+        return cast("Cpp", backends.load("cpp")) if is_cpp else None
+
+    def _few_rows(self, cpp: "Cpp", x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        updates, dtype = self.updates(self.adapted), x.dtype
+        is_usual = dtype == weight.dtype and x.shape[-1] == weight.shape[1] and not torch.is_autocast_enabled("cpu")
+        fits = len(updates) == 1 and updates[0].up.dtype == torch.float32
+        if not (is_usual and fits and cpp.own_gemm[dtype] and cpp.own_gemm_on_few_rows):
+            return self._plus(F.linear(x, weight, bias), x, updates, self.strength(False), cpp)
+        y = x.new_empty((*x.shape[:-1], len(weight)))
+        cpp.add_update(y, x.contiguous(), updates[0], self.bands(), self.config.scale, weight, bias)
+        return y
+
+    def _plus(
+        self, y: Tensor, x: Tensor, updates: Sequence[Update[Tensor]], strength: Strength, cpp: "Cpp | None"
+    ) -> Tensor:
+        if cpp is None or updates[0].up.dtype != torch.float32 or not y.is_contiguous():
+            return plus_updates(y, x, updates, self.bands(), strength)
+        for update, share in zip(updates, bands_of_each(updates, self.bands()), strict=True):
+            cpp.add_update(y, x.contiguous(), update, share, strength.scale)
+        return y
 
     def added(self, y: Tensor, x: Tensor, training: bool) -> Tensor:
         """y, which is the frozen layer's fresh output for x, with the update."""
-        bands, strength = self.bands(), self.strength(training)
+        strength = self.strength(training)
         if self.is_tapped and not needs_plain_ops():
             return self._added_sample_by_sample(y, x, strength)
-        updates = self.updates(self.adapted)
-        if not (self._adds_in_place(x, training) and updates[0].up.dtype == torch.float32 and y.is_contiguous()):
-            return plus_updates(y, x, updates, bands, strength)
-        for (down, cores, up), share in zip(updates, bands_of_each(updates, bands), strict=True):
-            update = Update(down.contiguous(), cores, up.contiguous())
-            cast("Cpp", backends.load("cpp")).add_update(y, x.contiguous(), update, share, strength.scale)
-        return y
+        return self._plus(y, x, self.updates(self.adapted), strength, self._cpp_for_few_rows(x, training))
 
     def _added_sample_by_sample(self, y: Tensor, x: Tensor, strength: Strength) -> Tensor:
         shared = self.shared.for_each_sample(x)

@@ -201,6 +201,18 @@ def test_language_models_run_fused_and_decode_with_their_cache(name, config):
     assert_near(torch.stack(generated.logits, 1), whole[:, -4:], 2e-5)
 
 
+@pytest.mark.parametrize("own_gemm", [False, True])
+@pytest.mark.parametrize("kind", ["tt", "tucker", "matrix_batch", "lora"])
+@pytest.mark.parametrize("name", ["phi3", "gpt2"])
+def test_a_few_rows_without_gradients(name, kind, own_gemm, monkeypatch):
+    cpp, model = pyfact.backends.load("cpp"), adapted(name, FacTConfig(kind, 2, fuse_blocks=False))
+    monkeypatch.setattr(cpp, "own_gemm_on_few_rows", own_gemm)
+    monkeypatch.setitem(cpp.own_gemm, torch.float32, own_gemm)
+    monkeypatch.setattr(cpp, "linear", None)  # the executor's way
+    with torch.no_grad(), pyfact.use_backend("cpp"):
+        assert_near(run(name, model), by_hand(name, model)[0], 2e-5)
+
+
 def test_a_hook_on_the_models_own_attention_fires_in_a_fused_block():
     model, seen = adapted("llama", TT), []
     model.model.layers[0].self_attn.register_forward_hook(lambda *_: seen.append(1))

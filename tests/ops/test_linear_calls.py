@@ -177,6 +177,19 @@ def test_an_update_added_in_place(rows, backend, dtype):
     oracle.assert_near(y, expected, oracle.TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("backend, dtype", [*ON_CPU, ("cpp", torch.float16)])
+@pytest.mark.parametrize("rows", [1, 5, 30])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_few_rows_with_their_frozen_product(transposed, rows, backend, dtype, poisoned):
+    oracle.device_for(backend)
+    x, weight, bias = (t.to(dtype) for t in (random(rows, 50), random(74, 50, fan_in=50), random(74)))
+    a, b, y = random(5, 50, fan_in=50), random(74, 5, fan_in=5), torch.empty(rows, 74, dtype=dtype)
+    expected = F.linear(x.double(), weight + 0.7 * b.double() @ a.double(), bias.double())
+    weight, down = (weight.T.contiguous().T, a.T) if transposed else (weight, a.T.contiguous())
+    backends.load(backend).add_update(y, x, Update(down, (), b), [Band(0, 74)], 0.7, weight, bias)
+    oracle.assert_near(y, expected, oracle.TOLERANCE[dtype])
+
+
 def test_triton_sums_every_term_of_every_stack():
     groups = [[random(37, 9, 15), random(1, 9, 15)], [random(16, 5, 3, 4)[:, 2:]]]
     totals = Triton("").sum_terms([[stack.to(oracle.GPU) for stack in group] for group in groups])
