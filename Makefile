@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-oldest lint bench report gpu accuracy sanitize mutate test-compiled
+.PHONY: demo test test-oldest lint bench report gpu accuracy sweep sanitize mutate test-compiled
 
 demo: $(INSTALLED)
 	$(BIN)/pyfact finetune --out runs/demo --overwrite
@@ -42,6 +42,10 @@ gpu:
 accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy.images $(ARGS)
 	$(BIN)/python -m benchmarks.accuracy.questions $(ARGS)
+	$(BIN)/python -m benchmarks.report
+
+sweep: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.architectures $(ARGS)
 	$(BIN)/python -m benchmarks.report
 
 sanitize: $(INSTALLED)

@@ -1,7 +1,7 @@
 import json
 
 from ..machine import RESULTS
-from . import accuracy, host, speed, targets
+from . import accuracy, architectures, host, speed, targets
 from .page import fill
 
 
@@ -15,6 +15,7 @@ def main() -> None:
         fill(page, "figures", "\n\n".join(map(speed.section, machines)))
     speed.plot(gpus + cpus)
     fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
+    fill("backbones.md", "sweep", architectures.section(json.loads((RESULTS / "architectures.json").read_bytes())))
     files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
     accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
 

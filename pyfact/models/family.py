@@ -14,6 +14,7 @@ from .discovery.layouts import layout_of
 from .discovery.roles import Roles, roles_in
 from .discovery.structure import linears_in, unknown_blocks
 from .discovery.towers import tower_of
+from .discovery.twins import is_twin
 from .layouts import Decoder, OwnAttention, PreNorm
 from .segments import Linear, cut_linears
 
@@ -143,6 +144,15 @@ def _family_of(module: nn.Module, path: str, by_class: Mapping[str, list[Family]
     return None
 
 
+def _layout_of_twin(module: nn.Module, roles: Mapping[str, Roles]) -> PreNorm | Decoder | OwnAttention | str | None:
+    for family in FAMILIES:
+        own = {path: family.roles_of(path) for path in family.linears}
+        same_linears = roles == {path: own[path] for path in own if not own[path][0].startswith("cross_")}
+        if same_linears and family.layout != "blip" and is_twin(module, family.block_name):
+            return family.layout
+    return None
+
+
 class _Numbering:
     """Numbers the blocks of each tower. A new stage starts wherever the width changes."""
 
@@ -180,7 +190,8 @@ class _Numbering:
         roles = {place: roles[place] for place in (*reads_stream[:1], *roles)}
         crosses = any(role.startswith("cross_") for own in roles.values() for role in own)
         tower = tower_of(path, self.ancestors(path), crosses)
-        family = Discovered("transformer", type(module), roles, tower, layout=layout_of(module, roles))
+        layout = _layout_of_twin(module, roles) or layout_of(module, roles)
+        family = Discovered("transformer", type(module), roles, tower, layout=layout)
         self.add(module, path, family, tower, roles)
 
 

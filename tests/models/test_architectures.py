@@ -10,6 +10,7 @@ from torch import nn
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
+from pyfact.models.family import find_blocks
 from tests import architectures, oracle, zoo
 from tests.architectures import ALL, GROUPED, adapted, build, run
 from tests.oracle import assert_near
@@ -211,6 +212,20 @@ def test_a_few_rows_without_gradients(name, kind, own_gemm, monkeypatch):
     monkeypatch.setattr(cpp, "linear", None)  # the executor's way
     with torch.no_grad(), pyfact.use_backend("cpp"):
         assert_near(run(name, model), by_hand(name, model)[0], 2e-5)
+
+
+def test_a_copy_of_a_known_block_is_fused_as_that_is():
+    def layouts(model):
+        return {block.family.layout for block in find_blocks(model)}
+
+    assert layouts(hf.IJepaModel(hf.IJepaConfig(**zoo.SIZE, **zoo.IMAGE))) == layouts(zoo.build("vit"))
+    assert layouts(hf.RobertaPreLayerNormModel(hf.RobertaPreLayerNormConfig(**zoo.SIZE, **zoo.TEXT))) == {None}
+    model, (_, ids, mask) = adapted("xlm_roberta", TT), zoo.inputs()
+    assert layouts(model) == {"bert"}
+    assert all(block.fused for block in pyfact.explain(model, ids, mask).blocks)
+    assert_near(
+        model(ids, mask).logits, by_hand("xlm_roberta", model, lambda _, plain: plain(ids, mask).logits)[0], 1e-5
+    )
 
 
 def test_a_hook_on_the_models_own_attention_fires_in_a_fused_block():
