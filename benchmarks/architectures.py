@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import pyfact
+from pyfact.models.blocks.fused import FusedBlock
 from pyfact.nn.frozen import is_linear
 
 from .machine import RESULTS, describe
@@ -68,7 +69,9 @@ def plain_inputs(model: nn.Module) -> dict[str, Tensor]:
 
 def first_output(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
     torch.manual_seed(0)
-    return next(t for t in tree_leaves(model(**inputs)) if isinstance(t, Tensor) and t.is_floating_point())
+    output = model(**inputs)
+    leaves = tree_leaves([getattr(output, "last_hidden_state", None), output])
+    return next(t for t in leaves if isinstance(t, Tensor) and t.is_floating_point())
 
 
 def runnable(kind: str) -> tuple[nn.Module, dict[str, Tensor]] | None:
@@ -103,6 +106,12 @@ def check_results(model: nn.Module, inputs: dict[str, Tensor]) -> None:
         raise AssertionError("its gradient is not that of the merged model")
 
 
+def failed_probes(model: nn.Module) -> set[str]:
+    """Why blocks that have a layout would not run fused."""
+    owners = [getattr(vars(module).get("forward"), "__self__", None) for module in model.modules()]
+    return {own.description for own in owners if isinstance(own, FusedBlock) and isinstance(own.description, str)}
+
+
 def failure_of(action: Callable[[], object]) -> str | None:
     try:
         action()
@@ -125,6 +134,8 @@ def sweep_one(kind: str) -> Outcome | None:
     }
     if outcome["pyfact"] is None:
         outcome["adapted"] = len(ours.pyfact.bindings)
+        if reasons := failed_probes(ours):
+            outcome["unfused"] = sorted(reasons)
         if case := runnable(kind):
             outcome["run"] = failure_of(lambda: check_results(*case))
     return outcome
@@ -143,8 +154,8 @@ def main() -> None:
     for kind in arguments.kinds:
         outcomes[kind] = sweep_one(kind)
         print(kind, outcomes[kind], flush=True)
-    lines = ",\n".join(f"{json.dumps(kind)}: {json.dumps(outcome)}" for kind, outcome in sorted(outcomes.items()))
-    file.write_text(f'{{"versions": {json.dumps(versions)}, "outcomes": {{\n{lines}\n}}}}\n')
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(outcome)}" for name, outcome in sorted(outcomes.items()))
+        file.write_text(f'{{"versions": {json.dumps(versions)}, "outcomes": {{\n{lines}\n}}}}\n')
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ class Norm(NamedTuple):
     bias: Tensor | None = None
     stats: Tensor | None = None  # each row's mean and reciprocal deviation
     eps: float = 0.0
-    rms: bool | None = None  # True takes the mean to be 0. Only a None is known at compile time.
+    # Any number takes the mean to be 0. Only a None is known at compile time, and Triton 3.6 cannot interpret a bool.
+    rms: float | None = None
 
 
 class Scaling(NamedTuple):

@@ -133,7 +133,7 @@ def state_in_use(call: LinearCall[T]) -> tuple[bool, ...]:
     """For each field of `LinearState`. The backward pass gets the others with no size."""
     adapted, has_stats = call.adaptation, call.prologue.norm is not None
     return (
-        (bool(adapted.update.cores), True, bool(adapted.noise), has_stats)
+        (len(adapted.update.cores) > 0, True, len(adapted.noise) > 0, has_stats)
         if adapted
         else (False, False, False, has_stats)
     )

@@ -13,7 +13,8 @@ _REFERENCE = Reference()
 
 def needs_plain_ops() -> bool:
     """An exported program must run without this package, and torch.func cannot see into our nodes."""
-    return torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in torch.compile too
+    return torch._C._are_functorch_transforms_active() or is_exporting or torch.jit.is_tracing()
 
 
 class Program:

@@ -1,5 +1,6 @@
 """Puts the fused forward into the blocks of an adapter, with the hooks that spare them unread work."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from torch import nn
@@ -31,7 +32,11 @@ def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:
     stacks = {block.ancestors[-1]: block for block in reversed(blocks) if block.module in holder.adapted_blocks}
     for first in stacks.values():
         if first.is_discovered and hasattr(first.module, "gradient_checkpointing"):
-            holder.hooks.append(first.module.register_forward_pre_hook(unread.require_input_gradient))
+            # Older versions of transformers run a block's own hooks inside its checkpoint.
+            outer = [module for module in first.ancestors if not isinstance(module, nn.ModuleList)][-1]
+            hooked = first.module if type(first.module).__call__ is nn.Module.__call__ else outer
+            anchor = functools.partial(unread.require_input_gradient, first.module)
+            holder.hooks.append(hooked.register_forward_pre_hook(anchor, with_kwargs=True))
     for block in blocks:
         path = block.family.embeddings if block.layer == 0 and block.module in holder.adapted_blocks else None
         found = [module for ancestor in block.ancestors if path and (module := module_at(ancestor, path)) is not None]

@@ -90,11 +90,13 @@ def test_onnx(name, method):
 
 @pytest.mark.parametrize("config", [CONFIGS["tt"], UniAdapterConfig(4)], ids=["tt", "uniadapter"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "timm_beit"])
-def test_compiling_whole(name, config):
+def test_compiling_whole(name, config, launches):
     torch.compiler.reset()
     model = architectures.adapted(name, config)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    outputs = [architectures.run(name, own) for own in (compiled, model)]
+    outputs = [architectures.run(name, compiled)]
+    assert "cpp" in launches
+    outputs.append(architectures.run(name, model))
     assert_near(*outputs, 1e-5)
     zoo.assert_same_gradients(*(zoo.gradients(model, output) for output in outputs))
 

@@ -22,7 +22,7 @@ Strategy = Callable[[Product], Tiles | None]
 
 
 def _norm(norm: calls.Norm[Tensor] | None, stats: Tensor) -> Norm:
-    return Norm() if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps), norm.rms or None)
+    return Norm() if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps), float(norm.rms) or None)
 
 
 def _scaling(scaling: calls.Scaling[Tensor] | None) -> Scaling:

@@ -18,6 +18,9 @@ from .run import BlockRun
 from .sublayer import Description
 
 TOLERANCE = 1e-4
+NARROW = 48
+
+Shapes = dict[nn.Module, tuple[int, int]]
 
 _verdicts: dict[tuple[object, ...], str | None] = {}
 
@@ -31,16 +34,30 @@ class _AnyAttention(nn.Module):
 
 
 def _left_out(block: Block) -> set[nn.Module]:
-    """The children that are no part of the comparison."""
-    layout, children = block.family.layout, dict(block.module.named_children())
+    """The modules that are no part of the comparison."""
+    layout = block.family.layout
     if isinstance(layout, OwnAttention):
-        return {child for name, child in children.items() if name != layout.mlp.partition(".")[0]}
-    return {children[layout.attention]} if isinstance(layout, Decoder) else set()
+        host = f"{layout.mlp}."
+        paths = {f"{path}.": module for path, module in block.module.named_modules() if path}
+        return {module for path, module in paths.items() if not (path.startswith(host) or host.startswith(path))}
+    return {block.module.get_submodule(layout.attention)} if isinstance(layout, Decoder) else set()
 
 
-def _stand_in(
-    module: nn.Module, draw: Callable[..., Tensor], opaque: set[nn.Module], left_out: set[nn.Module]
-) -> nn.Module:
+def _replaced(block: Block, weights: list[FrozenWeight]) -> Shapes:
+    """The layers for which plain linears stand in, with their shapes."""
+    shapes = {weight.layer: shape_of(weight.layer) for weight in weights if weight.dense() is None}
+    # Such an MLP reads no setting, so a narrow one tells as much, and a large model's takes no gigabytes.
+    if block.is_discovered and isinstance(block.family.layout, Decoder | OwnAttention):
+        for linear in block.linears:
+            layer = block.module.get_submodule(linear.path)
+            if {"gate", "up"}.intersection(linear.roles):
+                shapes[layer] = NARROW * len(linear.roles), shape_of(layer)[1]
+            elif "down" in linear.roles:
+                shapes[layer] = shape_of(layer)[0], NARROW
+    return shapes
+
+
+def _stand_in(module: nn.Module, draw: Callable[..., Tensor], replaced: Shapes, left_out: set[nn.Module]) -> nn.Module:
     if module in left_out:
         return _AnyAttention()
     clone = nn.Module().eval()
@@ -50,8 +67,8 @@ def _stand_in(
     if hasattr(settings.get("config"), "_attn_implementation"):
         settings["config"] = copy.deepcopy(settings["config"])
         settings["config"]._attn_implementation = "eager"
-    if module in opaque:
-        clone.weight = nn.Parameter(draw(*shape_of(module)) / shape_of(module)[1] ** 0.5)
+    if module in replaced:
+        clone.weight = nn.Parameter(draw(*replaced[module]) / replaced[module][1] ** 0.5)
         clone.register_parameter("bias", None)
         clone.__class__ = nn.Linear
         return clone
@@ -60,7 +77,7 @@ def _stand_in(
         tensor = None if like is None else draw(*like.shape) / (like.shape[-1] if like.dim() > 1 else 1) ** 0.5
         clone.register_buffer(name, tensor.abs() if tensor is not None and name in module._buffers else tensor)
     for name, child in module._modules.items():
-        clone._modules[name] = None if child is None else _stand_in(child, draw, opaque, left_out)
+        clone._modules[name] = None if child is None else _stand_in(child, draw, replaced, left_out)
     plain: dict[type, type] = {FacTLinear: nn.Linear, FacTReadLinear: nn.Linear, FacTAttention: nn.MultiheadAttention}
     sharded = hasattr(module, "unshard")
     clone.__class__ = type(module).__bases__[-1] if sharded else plain.get(type(module), type(module))
@@ -73,8 +90,7 @@ def _compare(block: Block, host_path: str, kind: type[Description], weights: lis
     def draw(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32).uniform_(-1.7, 1.7, generator=generator)
 
-    opaque = {weight.layer for weight in weights if weight.dense() is None}
-    copied = _stand_in(block.module, draw, opaque, _left_out(block))
+    copied = _stand_in(block.module, draw, _replaced(block, weights), _left_out(block))
     description, host = kind(block._replace(module=copied)), copied.get_submodule(host_path)
     args, kwargs = description.example(draw)
     call = description.read(args, kwargs)

@@ -32,14 +32,20 @@ def require_gradient(module: nn.Module, _: object, output: Tensor | tuple[Tensor
     return (copied, *output[1:]) if isinstance(output, tuple) else copied
 
 
-def require_input_gradient(block: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
-    """The same as a pre-hook of the first block, where the module that feeds it is not known."""
-    if not (block.gradient_checkpointing and block.training and torch.is_grad_enabled()) or not args:
+def require_input_gradient(
+    block: nn.Module, _: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments | None:
+    """The same as a pre-hook, where the module that feeds the first block is not known."""
+    if torch.compiler.is_compiling() or not (
+        block.gradient_checkpointing and block.training and torch.is_grad_enabled()
+    ):
         return None
-    x = args[0]
-    if torch.compiler.is_compiling() or not isinstance(x, Tensor) or x.requires_grad or not x.is_floating_point():
-        return None
-    return x.detach().requires_grad_(), *args[1:]
+    given: dict[int | str, object] = {**dict(enumerate(args)), **kwargs}
+    for place, x in given.items():
+        if isinstance(x, Tensor) and x.is_floating_point():
+            given[place] = x if x.requires_grad else x.detach().requires_grad_()
+            return tuple(given[index] for index in range(len(args))), {name: given[name] for name in kwargs}
+    return None
 
 
 def _is_watched(tensor: Tensor | None) -> bool:
