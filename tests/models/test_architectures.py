@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 
 import pytest
 import torch
@@ -148,6 +149,19 @@ def test_a_role_takes_its_own_rows_of_a_fused_linear(name, path, changed):
     assert_as_by_hand(name, model)
     update = pyfact.merge(model).get_submodule(path).weight - build(name).get_submodule(path).weight
     assert update.any(0 if name == "gpt2" else 1).nonzero().flatten().tolist() == list(changed)
+
+
+@pytest.mark.parametrize("kind", ["lxmert", "levit", "longcat_flash", "xlm", "convnext", "mamba"])
+def test_blocks_of_unusual_structure_are_found_whole(kind):
+    with torch.device("meta"):
+        depth = {"num_layers": 2, "num_hidden_layers": 4} if kind == "longcat_flash" else {}
+        model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **depth))
+    with warnings.catch_warnings(record=True) as named:
+        warnings.simplefilter("always")
+        pyfact.apply(model, TT)
+    left = [path for path, layer in block_linears(model).items() if layer not in model.pyfact.bindings]
+    assert len(model.pyfact.bindings) > 8
+    assert left == [] or all("router" in path for path in left) and "router" in str(named[-1].message)
 
 
 def test_interleaved_rows_are_not_cut():

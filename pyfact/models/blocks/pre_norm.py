@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from ...nn.frozen import shape_of
 from ..family import Block, module_at, package_of
 from ..layouts import INLINE_SILU, OwnAttention, PreNorm
 from . import conventions
@@ -141,7 +142,8 @@ class MlpOnly:
         mlp, unnamed = mlp_of(block, block.family.layout)
         if mlp.output is None:
             raise Unfusable("its MLP holds a module that its layout does not name")
-        self.width, self.sublayers, self.unnamed_dropouts = block.width, (mlp,), parts(unnamed)
+        self.sublayers, self.unnamed_dropouts = (mlp,), parts(unnamed)
+        self.width = shape_of(mlp.weights[0].layer)[1]
 
     def read(self, args: Sequence[object], kwargs: Mapping[str, object]) -> BlockCall | str:
         return (

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from ...nn.frozen import shape_of
 from ..layouts import Decoder, OwnAttention
 from .roles import Roles
 from .source import names_in_forward
@@ -37,6 +38,9 @@ def _mlp(block: nn.Module, roles: Mapping[str, Roles]) -> OwnAttention | None:
         return None
     (owner,) = owners
     module, down = block.get_submodule(owner), next(path for path in paths if roles[path] == ("down",))
+    shapes = [(shape_of(block.get_submodule(path)), len(roles[path])) for path in paths if path != down]
+    if any(rows != count * shape_of(block.get_submodule(down))[1] for (rows, _), count in shapes):
+        return None  # it has a gate that its names do not tell of
     used = [f"{owner}.{name}" for name in names_in_forward(module) if name != "chunk"]
     children = {f"{owner}.{name}": child for name, child in module.named_children()}
     others = [path for path in used if path not in paths]

@@ -10,7 +10,7 @@ from torch import nn
 from ...nn.frozen import is_linear
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-_ATTENTION_NAME = re.compile(r"att(n|ention)|^(mha|att)$", re.IGNORECASE)
+_ATTENTION_NAME = re.compile(r"att(n|ention)|^mha$|(^|_)att$", re.IGNORECASE)
 _ATTENTION_CLASS = re.compile(r"Att(n|ention)(\d|\dd|V\d|Cl|Module)?$")
 _HEAD_NAME = re.compile(r"(^|_)(heads?|classifier|predictor)$")
 _QUERY_NAME = re.compile(r"(^|_)(w?q|w?qkv|query)($|_)", re.IGNORECASE)
@@ -99,6 +99,17 @@ def _is_stage(inner: Sequence[Found]) -> bool:
     )
 
 
+def _as_attention(found: Found) -> Found:
+    """A member of a list of attentions is no whole block, unless it is called one."""
+    is_whole = found.likeness == Likeness.KNOWN or _is_named_as_a_block(found.module)
+    return found if is_whole else found._replace(likeness=min(found.likeness, Likeness.ATTENTION))
+
+
+def _stands_alone(found: Found) -> bool:
+    """Two wrapped linears side by side, as in LeViT, may well be parts of a block."""
+    return found.likeness > Likeness.LINEARS or isinstance(found.parent, _CONTAINERS)
+
+
 def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list[Found]:
     found = []
     for name, child in module.named_children():
@@ -107,7 +118,9 @@ def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list
             found.append(Found(path, child, Likeness.KNOWN, module))
         elif child._modules and not is_linear(child):
             inner = _search(child, f"{path}.", known)
-            best = max((block.likeness for block in inner), default=Likeness.NONE)
+            if isinstance(child, _CONTAINERS) and is_attention(name, child):
+                inner = [_as_attention(block) for block in inner]
+            best = max((block.likeness for block in inner if _stands_alone(block)), default=Likeness.NONE)
             if _HEAD_NAME.search(name):
                 is_whole_head = "_" not in name  # it trains whole
                 found += [b for b in inner if b.likeness >= (Likeness.KNOWN if is_whole_head else Likeness.ATTENTION)]
