@@ -100,7 +100,8 @@ def check_results(model: nn.Module, inputs: dict[str, Tensor]) -> None:
     output, grad = results()
     pyfact.merge(model)
     merged, merged_grad = results()
-    if not (error := (output - merged).norm() / (merged - plain).norm()) < 0.02:
+    change = merged - plain if merged.shape == plain.shape else merged  # speech may get another length
+    if not (error := (output - merged).norm() / change.norm()) < 0.02:
         raise AssertionError(f"its output is off by {error:.1e} of the update")
     if not (grad - merged_grad).norm() <= 0.01 * merged_grad.norm():
         raise AssertionError("its gradient is not that of the merged model")
