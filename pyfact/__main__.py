@@ -1,8 +1,17 @@
 """The `pyfact` command. `info` works on a core install; the other commands need the `train` extra."""
 
+import re
 import sys
 
+from safetensors import SafetensorError
+
 from .backends import BackendUnavailable
+
+# torch reports exhausted memory on a CPU as a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    "out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|can't start new thread", re.I
+)
+_MEMORY_ADVICE = "out of memory; lower --batch-size, --image-size, --frames or --cache-gb"
 
 
 def main() -> None:
@@ -17,8 +26,12 @@ def main() -> None:
             app(prog_name="pyfact")
     except ModuleNotFoundError as error:
         sys.exit(f'error: {error.name} is not installed; run pip install ".[train]" in a checkout of pyfact')
-    except (ValueError, OSError, FloatingPointError, BackendUnavailable) as error:
+    except (ValueError, OSError, FloatingPointError, BackendUnavailable, SafetensorError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        sys.exit(f"error: {_MEMORY_ADVICE}")
 
 
 if __name__ == "__main__":

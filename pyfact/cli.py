@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` is quick."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +9,10 @@ import torch
 import typer
 from typer import Argument, Option
 
+from . import checks
 from .backends import why_not
 from .info import report
+from .train.notes import is_main_process, printable, some
 from .train.settings import METHODS, make_settings
 
 app = typer.Typer(
@@ -26,10 +29,8 @@ ImageSize = Annotated[int | None, Option(help="Pixels a side. Default: the model
 BatchSize = Annotated[int | None, Option(help="Over all processes. Default: 32, or the preset's.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run left in the output folder.")]
 Adapter = Annotated[str, Argument(metavar="DIR", help="An adapter's folder, or its Hub id.")]
-
-
-def _is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+Backbone = Annotated[str | None, Option(help="The backbone, if it is not where the adapter says.")]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be read.")]
 
 
 @app.command()
@@ -40,9 +41,12 @@ def finetune(
     ] = None,
     data: Annotated[
         str,
-        Option(help="digits, a folder of class folders, a VTAB-1K task, or a .csv or .jsonl of questions or captions."),
+        Option(help="digits, a folder of class folders, a VTAB-1K task, or a table of labels, questions or captions."),
     ] = "digits",
     eval_data: Annotated[str | None, Option(help="Evaluate on this, instead of a split of --data.")] = None,
+    start: Annotated[
+        str | None, Option("--from", metavar="DIR", help="Start from this adapter, with its config and preprocessing.")
+    ] = None,
     method: Method = None,
     rank: Annotated[int | None, Option(help="FacT's rank (default 8), or UniAdapter's bottleneck (64).")] = None,
     scale: Annotated[float | None, Option(help="Default: 1 for FacT, 0.1 for UniAdapter.")] = None,
@@ -53,10 +57,16 @@ def finetune(
     lr: Annotated[float | None, Option(help="Peak learning rate. Default: 0.003 for classes, 0.001 for text.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: 0.0001.")] = None,
     image_size: ImageSize = None,
-    frames: Annotated[int, Option(help="Frames taken from each clip.")] = 8,
-    frame_scores: Annotated[str, Option(help="cosine, dot, or uniform for no frame-aware attention.")] = "cosine",
-    frame_temperature: Annotated[float, Option(help="Lower values favour the best frames more.")] = 1.0,
-    rerank: Annotated[int, Option(help="Candidates per caption that the matching head reranks.")] = 16,
+    augment: Annotated[bool, Option("--augment", help="Train on random crops and left-right flips.")] = False,
+    balance: Annotated[bool, Option("--balance", help="Weigh all classes equally, however rare.")] = False,
+    skip_bad: SkipBad = False,
+    cache_gb: Annotated[float | None, Option(help="Memory for decoded media, over all processes. Default: 4.")] = None,
+    frames: Annotated[int | None, Option(help="Frames taken from each clip. Default: 8.")] = None,
+    frame_scores: Annotated[
+        str | None, Option(help="cosine (the default), dot, or uniform for no frame-aware attention.")
+    ] = None,
+    frame_temperature: Annotated[float | None, Option(help="Below 1, the default, the best frames count more.")] = None,
+    rerank: Annotated[int | None, Option(help="Candidates per caption for the matching head. Default: 16.")] = None,
     preset: Annotated[str | None, Option(help="vtab: the FacT paper's settings.")] = None,
     precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU or CPU that has it.")] = "auto",
     shard: Annotated[bool, Option("--shard", help="With several processes, use FSDP2 instead of DDP.")] = False,
@@ -64,17 +74,45 @@ def finetune(
         bool, Option("--cuda-graph", help="Replay steps as CUDA graphs. It has not run on a GPU yet.")
     ] = False,
     seed: int = 0,
-    out: Annotated[Path, Option(help="Gets the adapter, metrics.json and curves.png.")] = Path("runs/finetune"),
+    out: Annotated[Path, Option(help="Gets the adapter, metrics.json and their pictures.")] = Path("runs/finetune"),
     overwrite: Overwrite = False,
 ) -> None:
     """Train an adapter and evaluate it. The same command again resumes a run that was killed."""
-    settings = make_settings(**{name: value for name, value in locals().items() if name not in ("out", "overwrite")})
-    from .train.finetune import finetune as run
+    given = {name: value for name, value in locals().items() if name not in ("out", "overwrite")}
+    settings = make_settings(**given)
+    from .train.finetune import finetune as train
+    from .train.trained import Trained
 
-    metrics = run(settings, out.expanduser(), overwrite=overwrite)
-    if _is_main_process():
-        names = [name for name in metrics if name.startswith("R@")] or ["accuracy"]
-        print(f"held-out {', '.join(f'{name} {metrics[name]:.1%}' for name in names)}; the adapter is in {out}")
+    trained = None if start is None else Trained(start, model)
+    if trained is not None:
+        settings = trained.inherited(given)
+    run = train(settings, out.expanduser(), overwrite=overwrite, start=trained)
+    if is_main_process():
+        print(printable(run.summary))
+
+
+@app.command()
+def evaluate(
+    adapter: Adapter,
+    data: Annotated[str, Option(help="As for finetune. Its test split is scored, or else val, or else all of it.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="Gets the JSON. Default: standard output.")] = None,
+    model: Backbone = None,
+    skip_bad: SkipBad = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no earlier evaluation.")] = False,
+) -> None:
+    """Score a saved adapter, and list the files that it gets wrong."""
+    from .train import evaluate as scoring
+    from .train.trained import Trained
+
+    if out is not None and not overwrite:
+        scoring.check_replaceable(out.expanduser())
+    evaluation, report = scoring.evaluate(Trained(adapter, model), data, skip_bad)
+    if is_main_process() and out is None:
+        print(json.dumps(report, indent=2))
+    elif is_main_process() and out is not None:
+        scoring.write_report(out.expanduser(), evaluation, report)
+        counts = f"{len(evaluation.wrong):,} of {report['test_examples']:,} wrong"
+        print(printable(f"{evaluation.summary()}; {counts}, listed in {out}{evaluation.caveats()}"))
 
 
 @app.command()
@@ -97,62 +135,64 @@ def vtab(
     given = {"model": model, "method": method, "epochs": epochs, "batch_size": batch_size, "image_size": image_size}
     settings = make_settings("vtab", seed=seed, **given)
     summary = recipe.run_vtab(settings, folder, out, scale or recipe.SCALES, rank or [8], overwrite)
-    if _is_main_process():
+    if is_main_process():
         print(recipe.format_table(summary))
 
 
 @app.command()
 def predict(
     adapter: Adapter,
-    files: Annotated[
-        list[Path], Argument(metavar="IMAGE...", help="Images; for text also videos or folders of frames.")
+    paths: Annotated[
+        list[Path],
+        Argument(metavar="PATH...", readable=False, help="Images and folders of them; for text also videos."),
     ],
+    top_k: Annotated[int | None, Option(min=1, help="Print this many of the likeliest labels.")] = None,
+    style: Annotated[str, Option("--format", help="tsv, csv, or json for one object a line.")] = "tsv",
     question: Annotated[list[str] | None, Option(help="For a question-answering adapter. It may be repeated.")] = None,
     caption: Annotated[list[str] | None, Option(help="For a retrieval adapter. It may be repeated.")] = None,
     plot: Annotated[Path | None, Option(help="Draw each clip's frames with their weights into this image.")] = None,
-    model: Annotated[str | None, Option(help="The backbone, if it is not where the adapter says.")] = None,
+    model: Backbone = None,
 ) -> None:
-    """Print a label and its probability for each image, or answers, or how well captions match."""
+    """Print labels and their probabilities for each image, or answers, or how well captions match."""
+    from .train import predict as serving
+    from .train.classification import Classification
+    from .train.examples import QUESTIONS
     from .train.trained import Trained
 
-    if missing := [file for file in files if not file.exists()]:
-        raise FileNotFoundError(f"{missing[0]} does not exist")
+    checks.check_choice("--format", style, serving.FORMATS)
+    if not any(map(os.path.exists, paths)):
+        raise FileNotFoundError(f"{some(paths)} {'does' if len(paths) == 1 else 'do'} not exist")
     trained = Trained(adapter, model)
-    if trained.kind == "classification":
+    task = trained.served()
+    if isinstance(task, Classification):
         if question or caption or plot:
             raise ValueError(f"{adapter} classifies images, so it takes no --question, --caption or --plot")
-        for file, label, probability in trained.classify(files):
-            print(f"{file}\t{label}\t{probability:.4f}")
-        return
-    flag, texts, other = (
-        ("--question", question, caption) if trained.kind == "questions" else ("--caption", caption, question)
-    )
-    if not texts or other:
-        raise ValueError(f"{adapter} was trained for {trained.kind}: give {flag}, and only that")
-    readings = []
-    for file in files:
-        for text, (result, weights) in zip(texts, trained.read(file, texts), strict=True):
-            print(f"{file}\t{text}\t{result}")
-            readings.append((file, text, result, weights))
-    if plot:
-        trained.draw(readings, plot)
+        failures = serving.classify(task, paths, top_k, style)
+    else:
+        flag, texts, other = (
+            ("--question", question, caption) if trained.kind == QUESTIONS else ("--caption", caption, question)
+        )
+        if not texts or other or top_k:
+            raise ValueError(f"{adapter} was trained for {trained.kind}: give {flag}, and only that")
+        failures = serving.read(task, paths, texts, plot, style)
+    if failures:
+        raise typer.Exit(1)
 
 
 @app.command()
 def export(
     adapter: Adapter,
-    to: Annotated[str, Option(help="merged: a plain transformers model. lora: a PEFT folder.")],
+    to: Annotated[str, Option(help="merged: a plain transformers model. lora: a PEFT folder. onnx: a classifier.")],
     out: Annotated[Path, Option(help="The folder to write.")],
-    model: Annotated[str | None, Option(help="The backbone, if it is not where the adapter says.")] = None,
-    overwrite: Overwrite = False,
+    model: Backbone = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export. Other files stay.")] = False,
 ) -> None:
-    """Write a FacT adapter in a form that loads without pyfact."""
+    """Write an adapter in a form that loads without pyfact."""
+    from .train.export import export as write
     from .train.trained import Trained
 
-    if out.exists() and any(out.iterdir()) and not overwrite:
-        raise FileExistsError(f"{out} is not empty; choose another --out, or pass --overwrite")
-    Trained(adapter, model).export(to, out)
-    print(f"wrote {out}")
+    write(Trained(adapter, model), to, out.expanduser(), overwrite)
+    print(printable(f"wrote {out}"))
 
 
 @app.command()

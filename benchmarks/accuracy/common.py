@@ -12,7 +12,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.machine import RESULTS, Machine, describe
-from pyfact.train.finetune import write_json
+from pyfact.train.examples import CLASSES as CLASSIFICATION
+from pyfact.train.examples import Example, Splits
+from pyfact.train.run_folder import write_json
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["shirt", "pants", "sweater", "dress", "coat", "sandal", "blouse", "sneaker", "bag", "boot"]
@@ -25,7 +27,7 @@ class Runs(Machine):
     runs: dict[str, Run]
 
 
-def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Image, str]]:
+def fashion_mnist(folder: Path, split: str, count: int) -> list[Example]:
     """The first images of "train" or "t10k". The data is Zalando Research's, under the MIT licence."""
     files = [folder / f"{split}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
     if not all(file.is_file() for file in files):
@@ -34,7 +36,13 @@ def fashion_mnist(folder: Path, split: str, count: int) -> list[tuple[Image.Imag
         )
     images = np.frombuffer(gzip.decompress(files[0].read_bytes()), np.uint8, offset=16).reshape(-1, 28, 28)
     labels = np.frombuffer(gzip.decompress(files[1].read_bytes()), np.uint8, offset=8)
-    return [(Image.fromarray(image), CLASSES[label]) for image, label in zip(images[:count], labels, strict=False)]
+    return [
+        Example(Image.fromarray(image), CLASSES[label]) for image, label in zip(images[:count], labels, strict=False)
+    ]
+
+
+def labelled(train: list[Example], test: list[Example]) -> Splits[Example]:
+    return Splits(CLASSIFICATION, "Fashion-MNIST", train, test=test)
 
 
 def make_parser(description: str | None, results: str, model: str, sizes: Mapping[str, int]) -> argparse.ArgumentParser:

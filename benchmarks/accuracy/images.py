@@ -12,11 +12,12 @@ import pyfact
 from pyfact.config import Config
 from pyfact.models.family import find_blocks
 from pyfact.train.classification import classification_task, logits_of
-from pyfact.train.labelled import Example, Labelled
-from pyfact.train.loop import fit, make_accelerator
+from pyfact.train.examples import Example, Splits
+from pyfact.train.loop import fit
 from pyfact.train.settings import Settings
+from pyfact.train.task import make_accelerator
 
-from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
+from .common import Run, RunLog, fashion_mnist, labelled, make_parser
 
 SIZES = {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}
 PROMPTS = 4
@@ -48,7 +49,7 @@ def add_prompts(model: nn.Module) -> None:
         block.module.register_forward_hook(lambda _, args, output: output[:, :-PROMPTS])
 
 
-def train(method: Config | str, settings: Settings, data: Labelled, backend: str = "auto") -> Run:
+def train(method: Config | str, settings: Settings, data: Splits[Example], backend: str = "auto") -> Run:
     task = classification_task(settings, data)
     if not isinstance(method, str):
         pyfact.apply(task.model, method)
@@ -63,12 +64,12 @@ def train(method: Config | str, settings: Settings, data: Labelled, backend: str
         p.numel() for name, p in task.model.named_parameters() if p.requires_grad and "classifier" not in name
     )
     with pyfact.use_backend(backend):
-        history = fit(make_accelerator("fp32"), task, settings, evaluate_each_epoch=False, quiet=True)
+        history = fit(make_accelerator(), task, settings, scored_epochs=[settings.epochs], quiet=True)
     return {"accuracy": history[-1]["accuracy"], "lr": settings.lr, "parameters": trained}
 
 
 @torch.no_grad()
-def solve_probe(strength: float, settings: Settings, data: Labelled) -> Run:
+def solve_probe(strength: float, settings: Settings, data: Splits[Example]) -> Run:
     """A few epochs leave a linear head short of its best, which would flatter the other methods."""
     task = classification_task(settings, data).eval()
     task.model.classifier = nn.Identity()
@@ -89,9 +90,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = make_parser(__doc__, "accuracy-images.json", "facebook/dinov2-small", SIZES).parse_args(arguments)
     log = RunLog.for_options(options)
     images, split = fashion_mnist(options.data, "train", options.train_images), options.train_images * 4 // 5
-    search = Labelled(images[:split], images[split:], CLASSES)
-    final = Labelled(images, fashion_mnist(options.data, "t10k", options.test_images), CLASSES)
-    base = Settings(options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size)
+    search = labelled(images[:split], images[split:])
+    final = labelled(images, fashion_mnist(options.data, "t10k", options.test_images))
+    base = Settings(
+        options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size, precision="fp32"
+    )
     trials = [
         log.run(f"{SOLVED_PROBE}/validation/{strength:g}", functools.partial(solve_probe, strength, base, search))
         for strength in PROBE_STRENGTHS

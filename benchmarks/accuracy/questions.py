@@ -8,11 +8,14 @@ from dataclasses import replace
 from statistics import fmean
 
 import pyfact
-from pyfact.train.labelled import Example, digits
-from pyfact.train.language import DEFAULTS, Answer, Questions
-from pyfact.train.loop import Metrics, Runner, fit, make_accelerator
-from pyfact.train.rows import Row
+from pyfact.train.examples import QUESTIONS, Example, Row, Splits
+from pyfact.train.language import DEFAULTS
+from pyfact.train.loop import fit
+from pyfact.train.questions import Answer, Questions
+from pyfact.train.scores import Evaluation
 from pyfact.train.settings import Settings
+from pyfact.train.sources import digits
+from pyfact.train.task import make_accelerator
 
 from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 
@@ -48,8 +51,8 @@ def questions(images: Sequence[Example], distractors: Sequence[Example] = ()) ->
     With distractors, row i is a clip whose item is frame i % FRAMES.
     """
     chance, rows = random.Random(0), []
-    for index, (image, label) in enumerate(images):
-        frames = [picture for picture, _ in chance.sample(distractors, FRAMES - 1 if distractors else 0)]
+    for index, (image, label, _) in enumerate(images):
+        frames = [example.media for example in chance.sample(distractors, FRAMES - 1 if distractors else 0)]
         frames.insert(index % FRAMES, image)
         if index % 4:
             rows.append(Row(tuple(frames), "what item is this?", label))
@@ -60,17 +63,19 @@ def questions(images: Sequence[Example], distractors: Sequence[Example] = ()) ->
 
 
 class ClipQuestions(Questions):
-    def score(self, answers: Sequence[Answer]) -> Metrics:
+    def score(self, answers: Sequence[Answer], examples: Sequence[Row]) -> Evaluation:
         on_item = fmean(weights[index % FRAMES] for index, (_, weights) in enumerate(answers))
-        return super().score(answers) | {"item_weight": on_item}
+        evaluation = super().score(answers, examples)
+        evaluation.scores["item_weight"] = on_item
+        return evaluation
 
 
 def scores_of(task: Questions, *, train: bool) -> Run:
-    accelerator = make_accelerator("fp32")
+    accelerator = make_accelerator()
     if train:
-        scores = fit(accelerator, task, task.settings, evaluate_each_epoch=False, quiet=True)[-1]
+        scores = fit(accelerator, task, task.settings, scored_epochs=[task.settings.epochs], quiet=True)[-1]
     else:
-        scores = task.to(accelerator.device).eval().evaluate(Runner(accelerator, task, task, BATCH))
+        scores = task.to(accelerator.device).eval().scored(task.data.test, BATCH).scores
     adapter = task.model.pyfact.parameters() if hasattr(task.model, "pyfact") else ()
     kept = {name: scores[name] for name in ("accuracy", "item_weight", "loss") if name in scores}
     return kept | {"parameters": sum(parameter.numel() for parameter in adapter)}
@@ -82,10 +87,14 @@ class Experiment:
     def __init__(self, options: argparse.Namespace) -> None:
         train = fashion_mnist(options.data, "train", options.train_images + options.train_clips)
         test, handwriting = fashion_mnist(options.data, "t10k", max(options.test_images, options.test_clips)), digits()
-        self.images = questions(train[: options.train_images]), questions(test[: options.test_images])
-        self.clips = (
+        self.images = Splits(
+            QUESTIONS, "images", questions(train[: options.train_images]), test=questions(test[: options.test_images])
+        )
+        self.clips = Splits(
+            QUESTIONS,
+            "clips",
             questions(train[options.train_images :], handwriting.train),
-            questions(test[: options.test_clips], handwriting.test),
+            test=questions(test[: options.test_clips], handwriting.test),
         )
         self.settings = Settings(
             options.model,
@@ -94,13 +103,14 @@ class Experiment:
             batch_size=BATCH,
             lr=LEARNING_RATE,
             image_size=options.image_size,
+            precision="fp32",
             frames=FRAMES,
             frame_temperature=FRAME_TEMPERATURE,
         )
         self.adapters = options.out.with_suffix(".adapters")
 
     def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int, backend: str = "auto") -> Run:
-        task = Questions(replace(self.settings, seed=seed), *self.images)
+        task = Questions(replace(self.settings, seed=seed), self.images)
         if config is not None:
             pyfact.apply(task.model, config)
         with pyfact.use_backend(backend):
@@ -113,7 +123,7 @@ class Experiment:
         if not (self.adapters / str(seed)).exists():
             self.on_images(ADAPTER, seed)
         settings = replace(self.settings, seed=seed, lr=CLIP_LEARNING_RATE, frame_scores=frame_scores)
-        task = ClipQuestions(settings, *self.clips)
+        task = ClipQuestions(settings, self.clips)
         pyfact.load_adapter(task.model, self.adapters / str(seed))
         return scores_of(task, train=train)
 

@@ -1,7 +1,8 @@
 """Pretrained models from transformers, made ready for a task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import transformers
@@ -10,8 +11,9 @@ from torchvision.ops import StochasticDepth
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..models.family import PreNorm, find_blocks
-from .images import IMAGENET, Preprocess
-from .settings import Settings
+from .notes import note
+
+USUAL_SIZE = 224
 
 
 @contextmanager
@@ -26,36 +28,56 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(before)
 
 
-def load_pretrained(class_name: str, name: str, new: tuple[str, ...], **options: object) -> PreTrainedModel:
-    """Only the modules in `new` may be absent from the checkpoint."""
+def is_timm(model: PreTrainedModel) -> bool:
+    return model.config.model_type == "timm_wrapper"
+
+
+def classifier_paths(model: PreTrainedModel) -> list[str]:
+    """The modules that turn features into classes."""
+    if is_timm(model):
+        names = model.timm_model.pretrained_cfg.get("classifier", "head")
+        return [f"timm_model.{name}" for name in ([names] if isinstance(names, str) else names)]
+    return [name for name, _ in model.named_children() if name.endswith("classifier")]
+
+
+def load_pretrained(class_name: str, name: str, new: Sequence[str] = (), **options: object) -> PreTrainedModel:
+    """Only the classifier and the modules in `new` may be absent from the checkpoint."""
     with quietly():
         model, report = getattr(transformers, class_name).from_pretrained(
             name, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
     absent = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-    if absent := sorted(key for key in absent if not key.partition(".")[0].endswith(new)):
+    heads = tuple(f"{path}." for path in (*new, *classifier_paths(model)))
+    if absent := sorted(key for key in absent if not key.startswith(heads)):
         raise ValueError(
             f"{name} does not fit {type(model).__name__}: it lacks {len(absent)} weights, such as {absent[0]}"
         )
     return model
 
 
-def vision_config(model: PreTrainedModel) -> PreTrainedConfig:
+def unshadowed(name: str) -> str:
+    """For a name that was not typed in this command. transformers takes a folder before a Hub id without a word.
+
+    By its full path, such a folder is another backbone to `load_adapter`, which refuses it if its weights differ.
+    """
+    if Path(name).is_absolute() or not Path(name).is_dir():
+        return name
+    note(f"the backbone {name} is read from the folder {Path(name).resolve()}, not from the Hub")
+    return str(Path(name).resolve())
+
+
+def _vision_config(model: PreTrainedModel) -> PreTrainedConfig:
     return getattr(model.config, "vision_config", model.config)
 
 
-def preprocess_for(model: PreTrainedModel, settings: Settings) -> Preprocess:
-    """The model's own statistics and size. A folder without a preprocessor config gets ImageNet's statistics."""
-    try:
-        card = transformers.ImageProcessingMixin.get_image_processor_dict(settings.model)[0]
-    except OSError:
-        card = {}
-    size = card.get("crop_size") or card.get("size") or vision_config(model).image_size
-    size = settings.image_size or (min(filter(None, size.values())) if isinstance(size, dict) else size)
-    if size < vision_config(model).patch_size:
-        raise ValueError(f"the image size {size} is below this model's patch size, {vision_config(model).patch_size}")
-    mean, std = card.get("image_mean", IMAGENET[0]), card.get("image_std", IMAGENET[1])
-    return Preprocess(size, *(IMAGENET if settings.imagenet_statistics else (tuple(mean), tuple(std))))
+def native_size(model: PreTrainedModel) -> int:
+    size = getattr(_vision_config(model), "image_size", USUAL_SIZE)
+    return size if isinstance(size, int) else min(size)
+
+
+def patch_size(model: PreTrainedModel) -> int | None:
+    size = getattr(_vision_config(model), "patch_size", None)
+    return size if isinstance(size, int) else None
 
 
 def add_drop_path(model: nn.Module, rate: float) -> None:

@@ -1,72 +1,160 @@
 """One fine-tuning run, from its settings to its output folder."""
 
-import hashlib
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from accelerate import Accelerator
 
 from ..checkpoints.adapter import save_adapter
-from ..checkpoints.files import replacing
-from ..checkpoints.format import DESCRIPTION
 from ..models.lifecycle import apply, is_sharded
-from . import classification, language, rows
+from . import classification, language
+from .backbones import unshadowed
+from .classes import note_slips
+from .classification import Classification
+from .decoded import Decoded, readable
+from .examples import TEXT_KINDS, Splits, media_key
 from .graphs import check_capturable
 from .images import open_image
-from .labelled import Example, Labelled, load_labelled
-from .loop import Metrics, backend_in_use, fit, make_accelerator, precision_in_use
-from .progress_file import ProgressFile
+from .loop import backend_in_use, best_epoch, fit, precision_in_use
+from .notes import note
+from .plots import plot_confusion, plot_curves
+from .progress_file import ProgressFile, trainable
+from .run_folder import CONFUSION, CURVES, METRICS, PROGRESS, RunFolder, locked, write_json
+from .scores import Evaluation, Metrics
 from .settings import Settings
+from .sources import read_for_training
+from .task import Task, make_accelerator
+from .trained import TEXT_TASKS, Record, Trained
 
-METRICS, CURVES, PROGRESS, EXAMPLE = "metrics.json", "curves.png", "progress.pt", "example.png"
-_NOT_SCORES = ("epoch", "loss", "images_per_second")
-
-
-def write_json(file: Path, content: object) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
+EXAMPLE = "example.png"
 
 
-def plot_curves(history: Sequence[Metrics], file: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    left.plot([record["epoch"] for record in history], [record["loss"] for record in history], marker=".")
-    left.set(xlabel="epoch", ylabel="training loss")
-    for name in [name for name in history[-1] if name.startswith("R@")] or ["accuracy"]:
-        scored = [record for record in history if name in record]
-        right.plot([record["epoch"] for record in scored], [record[name] for record in scored], marker=".", label=name)
-    right.set(xlabel="epoch", ylabel="held-out score")
-    right.legend()
-    for axes in (left, right):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
-    with replacing(file) as draft:
-        figure.savefig(draft, format="png", dpi=120)
+class Run(NamedTuple):
+    evaluation: Evaluation
+    summary: str
 
 
-def _claim(out: Path, settings: Settings, examples: Sequence[Example | rows.Row], overwrite: bool) -> ProgressFile:
-    """Refuses a folder that holds another run, before any time is spent."""
-    listing = [[str(part) for part in example[:3] if isinstance(part, str | Path)] for example in examples]
-    chosen = {name: value for name, value in asdict(settings).items() if name != "cuda_graph"}  # it changes no result
-    progress = ProgressFile(out / PROGRESS, hashlib.sha256(json.dumps([chosen, listing]).encode()).hexdigest())
-    earlier = [name for name in (DESCRIPTION, METRICS, CURVES, PROGRESS) if (out / name).exists()]
-    if earlier and not overwrite and not progress.resumable():
-        raise FileExistsError(f"{out} holds an earlier run ({earlier[0]}); choose another --out, or pass --overwrite")
-    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise PermissionError(f"cannot write to {out}: {nearest} is not a writable folder")
-    return progress
+class _Outcome(NamedTuple):
+    """What is left of training once the adapter is saved."""
+
+    data: Splits
+    decoded: Decoded
+    history: list[Metrics]
+    facts: dict[str, object]
 
 
-def recorded(settings: Settings) -> dict[str, object]:
+def recorded(settings: Settings) -> Settings:
     """The settings as they are stored: a local model by its full path, so that `predict` finds it from anywhere."""
     folder = Path(str(settings.model))
-    return asdict(settings) | ({"model": str(folder.resolve())} if folder.is_dir() else {})
+    return replace(settings, model=str(folder.resolve())) if folder.is_dir() else settings
+
+
+def _completed(settings: Settings, kind: str, start: Trained | None) -> Settings:
+    """With the task's defaults, and checked."""
+    defaults = language.DEFAULTS if kind in TEXT_KINDS else classification.DEFAULTS
+    if settings.model is None:
+        settings = replace(settings, model=unshadowed(str(defaults["model"])))
+    settings = settings.with_defaults(**defaults)
+    settings.adapter_config()
+    if kind in TEXT_KINDS and (settings.augment or settings.balance):
+        raise ValueError(f"--augment and --balance are for classes, and this is data for {kind}")
+    if start is not None and start.kind != kind and {start.kind, kind}.intersection(TEXT_KINDS):
+        raise ValueError(f"{start.folder} was trained for {start.kind}, and this is data for {kind}")
+    asked, taken = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower(), precision_in_use(settings)
+    if asked not in ("no", "", taken):
+        note(f"ACCELERATE_MIXED_PRECISION={asked} is ignored: --precision decides, and this run takes {taken}")
+    return settings
+
+
+def _adapted_task(settings: Settings, data: Splits, start: Trained | None) -> Task:
+    if start is not None:
+        return start.task(settings, data)
+    task = (
+        TEXT_TASKS[data.kind](settings, data)
+        if data.kind in TEXT_KINDS
+        else classification.classification_task(settings, data)
+    )
+    apply(task.model, settings.adapter_config(task.heads))
+    return task
+
+
+def _checked_task(settings: Settings, data: Splits, start: Trained | None, room: int) -> tuple[Task, list[str]]:
+    """The task on its readable files, and the faults of the others. The model is tried first, as that is quicker."""
+    task = _adapted_task(settings, data.divided(), start)
+    decoded = task.decoded
+    data, skipped = readable(data, decoded, room, settings.skip_bad)
+    if skipped:  # the classes and the held-out fifth are those of the files that are left
+        del task
+        task = _adapted_task(settings, data.divided(), start)
+        task.decoded = decoded
+    trained_on = {media_key(example.media) for example in task.data.train}
+    if isinstance(task, Classification):
+        note_slips(task.data, task.classes)
+        if leaked := sum(media_key(example.media) in trained_on for example in task.data.val + task.data.test):
+            note(f"{leaked:,} of the held-out images are also trained on, which flatters the score")
+        if settings.augment:
+            task.augment()
+        if settings.balance:
+            task.balance()
+    return task, skipped
+
+
+def _announcement(task: Task, settings: Settings, progress: ProgressFile) -> str:
+    data, count = task.data, sum(parameter.numel() for parameter in trainable(task))
+    validation = f", {len(data.val):,} to choose the best epoch" if data.val and data.test else ""
+    return (
+        f"{settings.model}, {settings.method}: {count:,} trainable parameters; {len(data.train):,} examples to train "
+        f"on{validation} and {len(data.held_out):,} held out, at {task.preprocess.size} px; "
+        f"{'resuming in' if progress.resumes else 'writing to'} {progress.path.parent}"
+    )
+
+
+def _train(
+    accelerator: Accelerator, settings: Settings, data: Splits, start: Trained | None, folder: RunFolder, scored: bool
+) -> _Outcome:
+    room = int(settings.cache_gb * 1e9 / accelerator.num_processes)
+    task, skipped = _checked_task(settings, data, start, room)
+    progress, settings, task.data = folder.claim(settings, task.data)
+    accelerator.print(_announcement(task, settings, progress))
+    accelerator.wait_for_everyone()
+    try:
+        history = fit(accelerator, task, settings, progress_file=progress, scored_epochs=None if scored else ())
+    except FloatingPointError:  # there is nothing to resume, and it would bar the next attempt
+        progress.path.unlink(missing_ok=True)
+        raise
+    record = Record(task=data.kind, settings=asdict(recorded(settings)), preprocess=task.preprocess.record())
+    if accelerator.is_main_process or is_sharded(task):
+        labels = task.classes if isinstance(task, Classification) else None
+        save_adapter(task.model, folder.path, labels=labels, metadata=record)
+    accelerator.wait_for_everyone()
+    facts = {
+        "best_epoch": best_epoch(task, history),
+        "scored_on": "test" if task.data.test else "val",
+        "trainable_parameters": sum(parameter.numel() for parameter in trainable(task)),
+        "backend": backend_in_use(accelerator, settings),
+        "precision": precision_in_use(settings),
+        "processes": accelerator.num_processes,
+        "train_examples": len(task.data.train),
+        "val_examples": len(task.data.val),
+        "test_examples": len(task.data.held_out),
+        "skipped": skipped,
+    }
+    return _Outcome(task.data, task.decoded, history, facts | record)
+
+
+def _write_results(out: Path, outcome: _Outcome, evaluation: Evaluation) -> None:
+    if outcome.data.source == "digits":  # so that `predict` has a file to try
+        open_image(outcome.data.test[-1].media).save(out / EXAMPLE)
+    history = [*outcome.history[:-1], evaluation.scores | outcome.history[-1]]  # for a run that scored no epoch
+    plot_curves(history, out / CURVES)
+    if evaluation.confusion is None:
+        (out / CONFUSION).unlink(missing_ok=True)
+    else:
+        plot_confusion(evaluation.confusion, out / CONFUSION)
+    write_json(out / METRICS, {**evaluation.as_json(), **outcome.facts, "history": history})
+    (out / PROGRESS).unlink(missing_ok=True)
 
 
 def finetune(
@@ -74,54 +162,27 @@ def finetune(
     out: Path,
     *,
     overwrite: bool = False,
-    data: Labelled | None = None,
+    start: Trained | None = None,
+    data: Splits | None = None,
     evaluate_each_epoch: bool = True,
-) -> Metrics:
-    """Trains, writes the adapter, the metrics and the curves, and returns the scores. A killed run resumes."""
-    is_table = data is None and Path(settings.data).suffix.lower() in rows.SUFFIXES
-    settings = settings.with_defaults(**(language if is_table else classification).DEFAULTS)
-    settings.adapter_config()
-    accelerator = make_accelerator(settings.precision)
+) -> Run:
+    """Trains, and writes the adapter, its scores and their pictures. A killed run resumes."""
+    data = data or read_for_training(settings.data, settings.eval_data)
+    settings, accelerator = _completed(settings, data.kind, start), make_accelerator()
     backend_in_use(accelerator, settings)
     if settings.cuda_graph:
         check_capturable(accelerator)
-    task: language.LanguageTask | classification.Classification
-    if is_table:
-        train, test = rows.load_rows(settings.data, settings.eval_data)
-        progress = _claim(out, settings, train + test, overwrite)
-        task = (language.Retrieval if train[0].answer is None else language.Questions)(settings, train, test)
-        heads = task.heads
-    else:
-        data = data or load_labelled(settings.data, settings.eval_data)
-        progress = _claim(out, settings, data.train + data.test, overwrite)
-        task, heads = classification.classification_task(settings, data), None
-    apply(task.model, settings.adapter_config(heads))
-    trainable = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
-    accelerator.print(
-        f"{settings.model}, {settings.method}: {trainable:,} trainable parameters; {len(task.train_set):,} examples "
-        f"to train on and {len(task.test_set):,} held out, at {task.preprocess.size} px; "
-        f"{'resuming in' if progress.resumable() else 'writing to'} {out}"
-    )
-    accelerator.wait_for_everyone()
-    history = fit(accelerator, task, settings, progress_file=progress, evaluate_each_epoch=evaluate_each_epoch)
-
-    record = {"task": task.kind, "settings": recorded(settings), "preprocess": asdict(task.preprocess)}
-    scores = {name: value for name, value in history[-1].items() if name not in _NOT_SCORES}
-    facts = {
-        "trainable_parameters": trainable,
-        "backend": backend_in_use(accelerator, settings),
-        "precision": precision_in_use(accelerator),
-        "processes": accelerator.num_processes,
-        "train_examples": len(task.train_set),
-        "test_examples": len(task.test_set),
-    }
-    if accelerator.is_main_process or is_sharded(task):
-        save_adapter(task.model, out, metadata=record)
-    if accelerator.is_main_process:
-        if data is not None and settings.data == "digits":  # so that `predict` has a file to try
-            open_image(data.test[-1][0]).save(out / EXAMPLE)
-        plot_curves(history, out / CURVES)
-        write_json(out / METRICS, {**scores, **facts, **record, "history": history})
-        (out / PROGRESS).unlink(missing_ok=True)
-    accelerator.wait_for_everyone()
-    return scores
+    with locked(out):
+        outcome = _train(accelerator, settings, data, start, RunFolder(out, overwrite), evaluate_each_epoch)
+        accelerator.free_memory()
+        # The score is that of the files as `predict` and `evaluate` load them, whatever precision they trained in.
+        task = Trained(str(out), settings.model).served()
+        task.decoded = outcome.decoded
+        evaluation = task.scored(outcome.data.held_out, settings.batch_size)
+        if accelerator.is_main_process:
+            _write_results(out, outcome, evaluation)
+        accelerator.wait_for_everyone()
+    chosen = f" after epoch {outcome.facts['best_epoch']}" if outcome.data.val else ""
+    if not outcome.data.test:
+        chosen += ", which the same data chose"
+    return Run(evaluation, f"held-out {evaluation.summary()}{chosen}; the adapter is in {out}{evaluation.caveats()}")

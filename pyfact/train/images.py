@@ -1,70 +1,86 @@
-"""Image files into pixels."""
+"""Image files into the picture that a viewer shows."""
 
-import re
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
+import pillow_heif
+from PIL import ExifTags, Image
 
-EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from .examples import Picture
 
-Picture = Path | Image.Image
+pillow_heif.register_heif_opener()
 
-
-def is_visible(path: Path) -> bool:
-    return not path.name.startswith(".") and path.name != "__MACOSX"
-
-
-def natural_order(name: object) -> list[int | str]:
-    """Sorts frame2 before frame10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
-
-
-def images_in(folder: Path) -> list[Path]:
-    """The image files at any depth below a folder, in order."""
-    found: list[Path] = []
-    for entry in sorted(filter(is_visible, folder.iterdir()), key=lambda path: natural_order(path.name)):
-        if entry.is_dir():
-            found += images_in(entry)
-        elif entry.suffix.lower() in EXTENSIONS:
-            found.append(entry)
-    return found
+_UPRIGHT = {  # by EXIF orientation
+    "2": Image.Transpose.FLIP_LEFT_RIGHT,
+    "3": Image.Transpose.ROTATE_180,
+    "4": Image.Transpose.FLIP_TOP_BOTTOM,
+    "5": Image.Transpose.TRANSPOSE,
+    "6": Image.Transpose.ROTATE_270,
+    "7": Image.Transpose.TRANSVERSE,
+    "8": Image.Transpose.ROTATE_90,
+}
+_DECODING_ERRORS = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+_UNSIGNED = (1,)  # TIFF's sample format
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+def _scaled_32_bits(image: Image.Image) -> np.ndarray:
+    """Such a file does not say which value is white. It is the top of the usual range that the picture fills."""
+    values, whites = np.asarray(image), [2**8 - 1, 2**16 - 1]
+    if image.mode == "I" and getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, _UNSIGNED) == _UNSIGNED:
+        values, whites = values.view(np.uint32), [*whites, 2**32 - 1]
+    elif image.mode == "I":
+        whites.append(2**31 - 1)
+    low, high = float(values.min()), float(values.max())
+    white = 1 if high <= 1 else next((white for white in whites if white / 16 < high <= white), None)
+    if white is None or not low >= 0:
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}, so which is white is ambiguous; "
+            "save it with 8 or 16 bits, or as floats from 0 to 1"
+        )
+    return values * (255 / white) + 1e-3  # the excess keeps a whole number from being rounded down
+
+
+def rgb(image: Image.Image) -> Image.Image:
+    """With anything transparent on white. Deep greys are scaled, where `convert` would clip them."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        image = Image.fromarray(_scaled_32_bits(image).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def open_image(picture: Picture) -> Image.Image:
-    """Upright and in RGB, with anything transparent on white."""
-    if isinstance(picture, Image.Image):
-        return _rgb(picture)
+def shown(image: Image.Image) -> Image.Image:
+    """In RGB and upright. `exif_transpose` would write all tags back, and fail on one of the wrong type."""
+    picture = rgb(image)  # first, since loading a TIFF turns it and removes the tag
+    turn = _UPRIGHT.get(str(image.getexif().get(ExifTags.Base.Orientation)))
+    return picture if turn is None else picture.transpose(turn)
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(picture) as image:
-            return _rgb(ImageOps.exif_transpose(image))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {picture}: {error}") from error
+        with Image.open(file) as image:
+            yield image
+    except _DECODING_ERRORS as error:
+        cause = "it is empty, damaged or not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"cannot read the image {file}: {cause}") from error
 
 
-@dataclass(frozen=True)
-class Preprocess:
-    """A bicubic resize to a square, then normalisation. It is stored with the adapter, for `predict`."""
-
-    size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def resize(self, picture: Picture) -> Image.Image:
-        return open_image(picture).resize((self.size, self.size), Image.Resampling.BICUBIC)
-
-    def __call__(self, picture: Picture) -> Tensor:
-        pixels = torch.from_numpy(np.array(self.resize(picture))) / 255
-        return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
+def open_image(picture: Picture) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return rgb(picture)
+    with opened(picture) as image:
+        return shown(image)

@@ -1,13 +1,15 @@
 """What a run is asked to do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from .. import checks
 from ..config import Config, FacTConfig, UniAdapterConfig
 
-METHODS = ("tt", "tucker", "matrix_batch", "lora", "uniadapter")
+METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "uniadapter")
 MAX_IMAGE_SIZE = 2048
+_LORAS = {"lora": ("matrix_batch", ("q", "v")), "lora-all": ("lora", None)}  # the format, and the roles
+_NO_EFFECT = ("cuda_graph", "cache_gb")  # on the result
 
 PRESETS: dict[str, dict[str, object]] = {
     "vtab": {
@@ -21,6 +23,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "drop_path": 0.1,
         "image_size": 224,
         "imagenet_statistics": True,
+        "steady": False,
     }
 }
 
@@ -52,6 +55,12 @@ class Settings:
     precision: str = "auto"
     shard: bool = False
     cuda_graph: bool = False
+    start: str | None = None  # the adapter to go on from
+    augment: bool = False
+    balance: bool = False
+    skip_bad: bool = False
+    steady: bool | None = None  # whether gradients are clipped, and the head's learning rate is capped
+    cache_gb: float = 4.0
 
     def __post_init__(self) -> None:
         checks.check_choice("method", self.method or "tt", METHODS)
@@ -63,7 +72,7 @@ class Settings:
         for name, limit in limits.items():
             if getattr(self, name) is not None:
                 checks.check_count(name.replace("_", " "), getattr(self, name), limit)
-        for name in ("lr", "weight_decay", "rerank", "seed"):
+        for name in ("lr", "weight_decay", "rerank", "seed", "cache_gb"):
             if not 0 <= (getattr(self, name) or 0) < 2**32:
                 raise ValueError(f"{name.replace('_', ' ')} must be a number from 0 up, got {getattr(self, name)}")
 
@@ -73,13 +82,31 @@ class Settings:
     def with_values(self, values: Mapping[str, object]) -> "Settings":
         return replace(self, **values)  # type: ignore[arg-type]
 
+    def decisive(self) -> dict[str, object]:
+        """The values that decide the result."""
+        return {name: value for name, value in asdict(self).items() if name not in _NO_EFFECT}
+
     def adapter_config(self, head: tuple[str, ...] | None = None) -> Config:
         scale = {} if self.scale is None else {"scale": self.scale}
         if self.method == "uniadapter":
             return UniAdapterConfig(64 if self.rank is None else self.rank, head=head, **scale)  # type: ignore[arg-type]
-        kind, roles = ("matrix_batch", ("q", "v")) if self.method == "lora" else (self.method or "tt", None)
+        kind, roles = _LORAS.get(self.method or "", (self.method or "tt", None))
         rank = 8 if self.rank is None else self.rank
         return FacTConfig(kind, rank, dropout=self.dropout, roles=roles, head=head, **scale)  # type: ignore[arg-type]
+
+
+def settings_of(config: Config) -> dict[str, object]:
+    """The values that describe an existing adapter."""
+    if isinstance(config, UniAdapterConfig):
+        return {"method": "uniadapter", "rank": config.bottleneck, "scale": config.scale, "dropout": 0.0}
+    method = next((name for name, lora in _LORAS.items() if lora == (config.format, config.roles)), config.format)
+    rank = config.rank if isinstance(config.rank, int) else None
+    return {
+        "method": method if method in METHODS else None,
+        "rank": rank,
+        "scale": config.scale,
+        "dropout": config.dropout,
+    }
 
 
 def make_settings(preset: str | None = None, **given: object) -> Settings:

@@ -10,9 +10,11 @@ from statistics import fmean
 from typing import TypedDict
 
 from .classification import DEFAULTS
-from .finetune import METRICS, finetune, recorded, write_json
-from .labelled import Labelled, vtab_lists
+from .examples import Example, Splits
+from .finetune import finetune, recorded
+from .run_folder import METRICS, write_json
 from .settings import Settings
+from .sources import vtab_lists
 
 SCALES = (0.01, 0.1, 1.0, 10.0, 100.0)
 LISTS = ("train800", "val200", "train800val200", "test")
@@ -84,13 +86,14 @@ def find_tasks(folder: Path) -> list[Path]:
     return tasks
 
 
-def _score(settings: Settings, data: Labelled, out: Path, overwrite: bool) -> float:
+def _score(settings: Settings, data: Splits[Example], out: Path, overwrite: bool) -> float:
     """The accuracy of one run, from its folder if it has finished before."""
     if (out / METRICS).exists():
         earlier = json.loads((out / METRICS).read_bytes())
-        if earlier["settings"] == recorded(settings):
+        if Settings(steady=False).with_values(earlier["settings"]).decisive() == recorded(settings).decisive():
             return earlier["accuracy"]
-    return finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)["accuracy"]
+    run = finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)
+    return run.evaluation.scores["accuracy"]
 
 
 def run_task(

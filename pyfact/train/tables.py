@@ -1,0 +1,122 @@
+"""Tables whose rows pair an image or a clip with labels, with a question and its answer, or with a caption."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .examples import CLASSES, MULTI_LABEL, QUESTIONS, RETRIEVAL, SPLIT_NAMES, Example, Row, Splits
+from .notes import excerpt
+from .records import Cells, Twice, csv_records, json_records, key
+from .spreadsheets import unguarded
+from .text_files import TextFile, composed
+
+CSV_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
+MEDIA_COLUMNS = ("image", "video", "frames", "media", "path")
+# Tables often have one of these beside one of the above, which then counts.
+FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "image_path")
+# The first of these columns that holds anything decides the task.
+TASK_OF_COLUMN = {"question": QUESTIONS, "caption": RETRIEVAL, "label": CLASSES, "labels": MULTI_LABEL}
+MAX_CELL = 2**17  # the csv module's limit
+
+
+@dataclass
+class _Record:
+    file: TextFile
+    line: int
+    cells: Cells
+
+    @property
+    def place(self) -> str:
+        return self.file.place(self.line)
+
+    def fills(self, column: str) -> bool:
+        value = self.cells.get(column)
+        return bool(value.strip()) if isinstance(value, str) else value is not None
+
+    def _as_text(self, column: str, value: object) -> str:
+        if isinstance(value, Twice):
+            raise ValueError(f"{self.place}: the table has the column {column!r} twice")
+        if isinstance(value, bool | list | dict | None) or (isinstance(value, float) and not math.isfinite(value)):
+            raise ValueError(f"{self.place}: {column} must be text or a number, not {excerpt(str(value))}")
+        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        if len(text) > MAX_CELL:
+            raise ValueError(f"{self.place}: the {column} is longer than {MAX_CELL:,} characters")
+        return self.file.checked(text, self.line)
+
+    def text(self, column: str) -> str:
+        if not self.fills(column):
+            raise ValueError(f"{self.place}: the {column} is missing")
+        return self._as_text(column, self.cells[column])
+
+    def media(self) -> Path:
+        filled = list(filter(self.fills, MEDIA_COLUMNS)) or list(filter(self.fills, FILE_COLUMNS))
+        if len(filled) > 1 and "frames" in filled and re.fullmatch(r"[\d.,\s]+|nan", str(self.cells["frames"])):
+            filled.remove("frames")  # a count of them
+        if len(filled) != 1:
+            columns = ", ".join(filled or (*MEDIA_COLUMNS, *FILE_COLUMNS[:2]))
+            raise ValueError(f"{self.place}: a row must fill exactly one of {columns}")
+        name = self.text(filled[0])
+        if "\0" in name:
+            raise ValueError(f"{self.place}: {excerpt(name)} cannot name a file")
+        return Path(os.path.realpath(self.file.locate(unguarded(name))))
+
+    def labels(self) -> tuple[str, ...]:
+        if "labels" not in self.cells:
+            raise ValueError(f"{self.place}: the labels are missing; for none, give an empty list")
+        value = self.cells["labels"]
+        if isinstance(value, list):
+            names = [self._as_text("each label", name) for name in value]
+        else:
+            text = self.text("labels") if self.fills("labels") else ""
+            if re.fullmatch(r"\[[^;|]*\]", text):
+                raise ValueError(f"{self.place}: write the labels {excerpt(text)} without brackets, as in cat;dog")
+            names = re.split("[;|]", unguarded(text))
+        return tuple(sorted(set(filter(None, map(_tidy, names)))))
+
+    def example(self, kind: str) -> Example | Row:
+        if kind == CLASSES:
+            return Example(self.media(), _tidy(unguarded(self.text("label"))), self.place)
+        if kind == MULTI_LABEL:
+            return Example(self.media(), self.labels(), self.place)
+        if kind == QUESTIONS:
+            return Row(self.media(), _tidy(self.text("question")), _tidy(self.text("answer")), self.place)
+        return Row(self.media(), _tidy(self.text("caption")), None, self.place)
+
+    def split(self) -> str:
+        if "split" not in self.cells:  # JSON may mark only the rows that are held out
+            return "train"
+        name = self.text("split")
+        if key(name) not in SPLIT_NAMES:
+            raise ValueError(f"{self.place}: split must be one of {', '.join(SPLIT_NAMES)}; got {excerpt(name)}")
+        return SPLIT_NAMES[key(name)]
+
+
+def _tidy(text: str) -> str:
+    return " ".join(composed(text).split())
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES and not path.is_dir()
+
+
+def _task_of(records: list[_Record], path: Path) -> str:
+    filled = [column for column in TASK_OF_COLUMN if any(record.fills(column) for record in records)]
+    if not filled:
+        raise ValueError(f"{path} has no rows that fill one of {', '.join(TASK_OF_COLUMN)}")
+    if filled == ["label", "labels"]:
+        raise ValueError(f"{path} fills both label and labels; keep one of the two columns")
+    return TASK_OF_COLUMN[filled[0]]
+
+
+def read_table(path: Path) -> Splits:
+    file = TextFile(path)
+    is_json = path.suffix.lower() in JSON_SUFFIXES
+    found = json_records(file) if is_json else csv_records(file, MEDIA_COLUMNS + FILE_COLUMNS, TASK_OF_COLUMN)
+    records = [_Record(file, line, cells) for line, cells in found]
+    data: Splits = Splits(_task_of(records, path), str(path))
+    has_splits = any(record.fills("split") for record in records)
+    for record in records:
+        getattr(data, record.split() if has_splits else "train").append(record.example(data.kind))
+    return data

@@ -1,0 +1,120 @@
+"""Frames of a video file, evenly spaced in time and turned as a player shows them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, dropwhile, islice, pairwise
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from .images import rgb
+from .sampling import evenly, evenly_in_time, moments
+
+_COVERS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
+_INDEXED = ("mov", "matroska")  # MP4 and WebM among them: these list their key frames, with true times
+
+Prepare = Callable[[Image.Image], Tensor]
+
+
+def _picture(frame: av.VideoFrame) -> Image.Image:
+    transparent = any(component.is_alpha for component in frame.format.components)
+    picture = rgb(Image.fromarray(frame.to_ndarray(format="rgba"))) if transparent else frame.to_image()
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0:
+        return ImageOps.mirror(picture.rotate(180 - frame.rotation, expand=True))
+    return picture.rotate(frame.rotation, expand=True)
+
+
+class _Video:
+    """The main stream of an open file."""
+
+    def __init__(self, container: InputContainer) -> None:
+        streams = [stream for stream in container.streams.video if not stream.disposition & _COVERS]
+        if not streams:
+            raise ValueError("it has no video stream")
+        best = container.streams.best("video")
+        self.container = container
+        self.stream = max(streams, key=lambda stream: (stream.frames != 1, stream is best))
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        """From the next key frame on: what comes before it cannot be decoded."""
+        for packet in dropwhile(lambda packet: not packet.is_keyframe, self.container.demux(self.stream)):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if not packet.is_corrupt:  # the half packet that ends an interrupted recording
+                    raise
+
+    def _end(self) -> int | None:
+        """From the last packets, since headers often lie."""
+        self.container.seek(2**53, stream=self.stream)
+        last = [packet for packet in self.container.demux(self.stream) if packet.size and not packet.is_discard]
+        return max((packet.pts + (packet.duration or 0) for packet in last if packet.pts is not None), default=None)
+
+    def _key_frame_before(self, time: float) -> int:
+        return self.stream.index_entries.search_timestamp(int(time))
+
+    def _frames_from(self, moment: float) -> Iterator[av.VideoFrame]:
+        self.container.seek(int(moment), stream=self.stream)
+        frames = self.frames()
+        key = next(frames, None)
+        if key is not None and (key.pts or 0) <= moment:
+            return chain([key], frames)
+        # In an open group of pictures, the frames just before a key frame need the group before it too.
+        self.container.seek(self.stream.index_entries[self._key_frame_before(moment)].timestamp - 1, stream=self.stream)
+        return self.frames()
+
+    def by_seeking(self, count: int, prepare: Prepare) -> list[Tensor] | None:
+        """Decodes only from the key frame before each moment. None if the file's index does not lead there."""
+        rate, unit = self.stream.guessed_rate, self.stream.time_base
+        if not (self.container.format.name.startswith(_INDEXED) and rate and unit):
+            return None
+        first = [frame.pts for frame in islice(self.frames(), count + 1)]
+        if len(first) <= count or first[0] is None or (end := self._end()) is None or end <= first[0]:
+            return None
+        chosen, frames, showing, coming = [], self.frames(), None, None
+        for moment in moments(first[0], end, float(1 / (rate * unit)), count):
+            if showing is None or self._key_frame_before(moment) > self._key_frame_before(showing.pts or 0):
+                frames = self._frames_from(moment)
+                showing, coming = None, next(frames, None)
+            while coming is not None and coming.pts is not None and coming.pts <= moment:
+                showing, coming = coming, next(frames, None)
+            if showing is None or (coming is not None and coming.pts is None):
+                return None
+            chosen.append(prepare(_picture(showing)))
+        return chosen
+
+    def indices(self, count: int) -> list[int]:
+        """Decodes everything, to learn which frames there are. Without usable times they are spaced by number."""
+        timing = [(frame.pts, frame.duration) for frame in self.frames()]
+        starts = [start for start, _ in timing if start is not None]
+        if len(starts) < max(2, len(timing)) or any(later <= earlier for earlier, later in pairwise(starts)):
+            return evenly(len(timing), count)
+        return evenly_in_time(starts, starts[-1] + (timing[-1][1] or starts[-1] - starts[-2]), count)
+
+    def at(self, indices: list[int], prepare: Prepare) -> list[Tensor]:
+        frames = islice(self.frames(), max(indices, default=-1) + 1)
+        chosen = {index: prepare(_picture(frame)) for index, frame in enumerate(frames) if index in indices}
+        return [chosen[index] for index in indices]
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[_Video]:
+    with file.open("rb") as source, av.open(source, "r", metadata_errors="replace") as container:
+        yield _Video(container)
+
+
+def video_frames(file: Path, count: int, prepare: Prepare) -> list[Tensor]:
+    try:
+        with _opened(file) as video, suppress(av.FFmpegError, OSError, IndexError):  # a true fault recurs below
+            if frames := video.by_seeking(count, prepare):
+                return frames
+        with _opened(file) as counted, _opened(file) as video:
+            return video.at(counted.indices(count), prepare)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise ValueError(f"cannot read the video {file}: {error}") from error
