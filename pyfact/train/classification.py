@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode, v2
-from transformers import PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
-from .backbones import add_drop_path, classifier_paths, is_timm, load_pretrained, patch_size
+from ..models.family import find_blocks
+from .backbones import add_drop_path, classifier_paths, is_timm, load_pretrained, patch_size, quietly
 from .classes import classes_of
 from .clips import read_image
 from .decoded import Decoded
@@ -31,8 +32,21 @@ CROP_AREA = (0.6, 1.0)
 
 
 def load_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
-    names = dict(enumerate(classes))
-    return load_pretrained("AutoModelForImageClassification", name, id2label=names, num_labels=len(names))
+    with quietly():
+        config = AutoConfig.from_pretrained(name, id2label=dict(enumerate(classes)), num_labels=len(classes))
+    (getattr(config, "model_args", None) or {}).pop(
+        "num_classes", None
+    )  # timm saves it, and transformers passes it too
+    model = load_pretrained("AutoModelForImageClassification", name, config=config)
+    try:
+        find_blocks(model)
+    except ValueError as error:
+        if "no transformer block" not in str(error):
+            raise
+        raise ValueError(
+            f"{name} has no transformer blocks to adapt, so choose a vision transformer such as {DEFAULTS['model']}"
+        ) from error
+    return model
 
 
 def class_layers(model: PreTrainedModel) -> list[nn.Linear]:

@@ -48,7 +48,7 @@ def _write_onnx(model: PreTrainedModel, size: int, file: Path) -> None:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ValueError(f"torch cannot export {type(model).__name__} to ONNX: {cause}") from error
+        raise ValueError(f"torch cannot export {type(model).__name__} to ONNX: {cause[:300]}") from error
 
 
 def _state_preprocessing(model: PreTrainedModel, preprocess: Preprocess) -> None:

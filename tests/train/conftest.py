@@ -1,12 +1,14 @@
 """Tiny models on disk, and data that they can learn."""
 
+import json
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
+import timm
 import transformers as hf
-from accelerate.state import AcceleratorState
 from PIL import Image
 
 from pyfact.__main__ import main
@@ -21,25 +23,67 @@ def swatch(colour, seed=0):
     return Image.fromarray((np.array(COLOURS[colour]) + noise).clip(0, 255).astype("uint8"))
 
 
-def write_video(file, images):
+def scene(seed=0):
+    """A blocky picture that no flip, turn or crop leaves the same."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((48, 32), Image.Resampling.NEAREST)
+
+
+def save(file, image=None, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (image or swatch("red")).save(file, **options)
+    return file
+
+
+def write_video(file, images, codec="mpeg4", rate=10, ticks=None, prepare=None, **options):
     with av.open(str(file), "w") as container:
-        stream = container.add_stream("mpeg4", rate=10)
+        stream = container.add_stream(codec, rate=rate, options=options)
         stream.width, stream.height = images[0].size
-        for image in images:
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        if prepare:
+            prepare(container, stream)
+        for tick, image in zip(ticks or range(len(images)), images, strict=True):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = tick, 1 / Fraction(rate)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return file
 
 
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    """accelerate keeps the first run's precision for the whole process."""
-    AcceleratorState._reset_state(reset_partial_state=True)
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_bytes())
+
+
+def write_table(file, header, rows):
+    file.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n", "utf-8")
+    return file
+
+
+def run_pyfact(*args):
+    """A failure raises SystemExit with its message."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["pyfact", *map(str, args)])
+        try:
+            main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
 
 
 @pytest.fixture(scope="session")
 def vit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vit")
     zoo.build("vit").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def timm_vit(tmp_path_factory):
+    """In the layout of timm's repositories on the Hub."""
+    folder, sizes = tmp_path_factory.mktemp("timm"), {"img_size": 16, "patch_size": 8, "embed_dim": 24, "depth": 2}
+    card = {"input_size": (3, 16, 16), "mean": (0.4,) * 3, "std": (0.2,) * 3, "crop_pct": 0.8}
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=3, pretrained_cfg_overlay=card, **sizes)
+    timm.models._hub.save_for_hf(zoo.redraw(model), folder, model_args=sizes, safe_serialization=True)
     return folder
 
 
@@ -62,17 +106,35 @@ def colours(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def run(vit, colours, tmp_path_factory):
+    """A finished run, which tests must leave as it is."""
+    folder = tmp_path_factory.mktemp("run")
+    run_pyfact("finetune", "--model", vit, "--data", colours, "--epochs", 4, "--batch-size", 8, "--out", folder)
+    return folder
+
+
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `pyfact` in this process and returns what it printed. A failure raises SystemExit with its message."""
+def command(capsys):
+    """Runs `pyfact` in this process and returns what it printed. Its notes are then in `command.notes`."""
 
     def run(*args):
-        monkeypatch.setattr(sys, "argv", ["pyfact", *map(str, args)])
-        try:
-            main()
-        except SystemExit as stop:
-            if stop.code:
-                raise
-        return capsys.readouterr().out
+        capsys.readouterr()
+        run_pyfact(*args)
+        printed, run.notes = capsys.readouterr()
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def finetune(command, vit, tmp_path):
+    """A short run on the tiny ViT. Returns its last line and its metrics."""
+
+    def run(data, *options, out=None):
+        out = out or tmp_path / "run"
+        usual = "--model", vit, "--epochs", 2, "--batch-size", 8, "--lr", 0.02, "--precision", "fp32"
+        printed = command("finetune", "--data", data, "--out", out, *usual, *options)
+        return printed.splitlines()[-1], metrics_of(out)
 
     return run

@@ -35,7 +35,7 @@ def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
     calls, make_task = [], images.classification_task
 
     def watched(settings, split):
-        brightness = {np.asarray(image).min() >= 200 for image, _ in split.test}
+        brightness = {np.asarray(example.media).min() >= 200 for example in split.test}
         calls.append((len(split.train), len(split.test), *brightness))
         return make_task(settings, split)
 
@@ -62,7 +62,7 @@ def test_the_constructed_questions(data):
     items, distractors = (common.fashion_mnist(data, split, 40) for split in ("train", "t10k"))
     rows = questions.questions(items, distractors)
     assert Counter(row.answer for row in rows if row.text.startswith("is this")) == {"yes": 5, "no": 5}
-    for index, (row, (image, label)) in enumerate(zip(rows, items, strict=True)):
+    for index, (row, (image, label, _)) in enumerate(zip(rows, items, strict=True)):
         assert [frame is image for frame in row.media] == [place == index % 3 for place in range(3)]
         assert row.answer in (label, "yes" if row.text == f"is this a {label}?" else "no")
 

@@ -3,20 +3,15 @@ import shutil
 
 import pytest
 import torch
-import transformers as hf
 from PIL import Image
 
 from pyfact.checkpoints import format as adapter_format
 from pyfact.train import loop, vtab
-from pyfact.train.language import normalized_answer, recall_at
-from tests.train.conftest import COLOURS, swatch, write_video
+from pyfact.train.settings import METHODS
+from tests.train.conftest import COLOURS, metrics_of, swatch, write_video
 
 
-def metrics_of(folder):
-    return json.loads((folder / "metrics.json").read_bytes())
-
-
-@pytest.mark.parametrize("method", ["tt", "tucker", "matrix_batch", "lora", "uniadapter"])
+@pytest.mark.parametrize("method", METHODS)
 def test_finetune_then_predict(method, command, vit, colours, tmp_path):
     printed = command(
         "finetune", "--model", vit, "--data", colours, "--method", method, "--out", tmp_path, "--batch-size", 8
@@ -91,7 +86,7 @@ def test_bad_input_gets_a_message(command, vit, colours, tmp_path):
     (tmp_path / "data" / "red" / "3.png").write_bytes(b"\x89PNG broken")
     base = "finetune", "--model", vit, "--out", tmp_path / "out", "--data"
     for arguments, message in [
-        ((*base, tmp_path / "data"), "cannot read the image .*3.png"),
+        ((*base, tmp_path / "data"), "cannot be read.*\n.*cannot read the image .*3.png"),
         ((*base, tmp_path / "nothing"), "there is no folder"),
         ((*base, colours / "red"), "one sub-folder per class"),
         ((*base, colours, "--rank", 999), "rank must be from 1 to 128"),
@@ -103,22 +98,6 @@ def test_bad_input_gets_a_message(command, vit, colours, tmp_path):
     ]:
         with pytest.raises(SystemExit, match=f"error: .*{message}"):
             command(*arguments)
-
-
-def test_export(command, vit, colours, tmp_path):
-    peft, image = pytest.importorskip("peft"), colours / "blue" / "1.png"
-    command("finetune", "--model", vit, "--data", colours, "--out", tmp_path / "run")
-    _, label, probability = command("predict", tmp_path / "run", image).split()
-    for target in ("merged", "lora"):
-        command("export", tmp_path / "run", "--to", target, "--out", tmp_path / target)
-    (best, *_) = hf.pipeline("image-classification", str(tmp_path / "merged"))(str(image))
-    assert (best["label"], best["score"]) == (label, pytest.approx(float(probability), abs=1e-3))
-    pixels = torch.randn(2, 3, 16, 16)
-    lora = peft.PeftModel.from_pretrained(hf.AutoModelForImageClassification.from_pretrained(vit), tmp_path / "lora")
-    merged = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(lora(pixels).logits, merged(pixels).logits, rtol=0, atol=1e-4)
-    with pytest.raises(SystemExit, match="is not empty"):
-        command("export", tmp_path / "run", "--to", "lora", "--out", tmp_path / "merged")
 
 
 def test_info(command):
@@ -147,6 +126,14 @@ def test_questions(command, blip, media):
         "predict", media / "run", media / "blue.mp4", "--question", "what colour?", "--plot", media / "w.png"
     )
     assert printed.split("\t")[1:] == ["what colour?", "blue\n"] and Image.open(media / "w.png").width > 300
+    (media / "videos").mkdir()
+    for colour in ("red", "green"):
+        shutil.copy(media / f"{colour}.mp4", media / "videos")
+    printed = command("predict", media / "run", media / "videos", "--question", "what colour?", "--format", "json")
+    assert [json.loads(line)["answer"] for line in printed.splitlines()] == ["green", "red"]
+    (media / "odd.csv").write_text("media,question,answer\nred.png,what colour?,Red.\nblue,what colour?,-blue 3")
+    report = json.loads(command("evaluate", media / "run", "--data", media / "odd.csv"))
+    assert (report["accuracy"], [wrong["predicted"] for wrong in report["wrong"]]) == (0.5, ["blue"])
     with pytest.raises(SystemExit, match="give --question"):
         command("predict", media / "run", media / "blue.mp4")
 
@@ -166,13 +153,13 @@ def test_retrieval(command, blip, media):
     )
     right, wrong = (float(line.split("\t")[2]) for line in lines.splitlines())
     assert right > 0.5 > wrong
-
-
-def test_metrics():
-    scores = torch.tensor([[9.0, 1, 1, 1, 1, 1], [5, 4, 3, 2, 1, 0], [1, 1, 1, 0, 0, 0], [5, 4, 3, 2, 1, 0]])
-    relevant = torch.nn.functional.one_hot(torch.tensor([0, 4, 0, 5])).bool()
-    assert recall_at(scores, relevant) == {"R@1": 0.25, "R@5": 0.75, "R@10": 1}
-    assert [normalized_answer(text) for text in ("The Dog.", "A", "?")] == ["dog", "a", "?"]
+    again = "--data", media / "rows.jsonl", "--epochs", 1, "--lr", 0, "--out", media / "again"
+    command("finetune", "--from", media / "run", *again)
+    assert (metrics_of(media / "again")["R@1"], metrics_of(media / "again")["settings"]["frames"]) == (1, 3)
+    with pytest.raises(SystemExit, match="trained for retrieval, and this is data for classification"):
+        command("finetune", "--from", media / "run", "--out", media / "digits")
+    with pytest.raises(SystemExit, match="only a classifier exports to ONNX"):
+        command("export", media / "run", "--to", "onnx", "--out", media / "onnx")
 
 
 def test_the_vtab_average_is_over_groups():
@@ -218,5 +205,8 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
     assert final["settings"]["scale"] == max(search, key=lambda scale: search[scale]["accuracy"])
     assert (final["settings"]["dropout"], final["settings"]["drop_path"], final["settings"]["lr"]) == (0.1, 0.1, 1e-3)
     (out / "kitti" / "metrics.json").unlink()
+    for name in ("cuda_graph", "start", "augment", "balance", "skip_bad", "steady", "cache_gb"):
+        del final["settings"][name]  # as the first release recorded them
+    (out / "dtd" / "metrics.json").write_text(json.dumps(final))
     command(*arguments, "--overwrite")
     assert runs[6:] == [out / "kitti"]

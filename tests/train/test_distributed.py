@@ -11,6 +11,7 @@ import torch
 
 from pyfact.checkpoints import format as adapter_format
 from tests.oracle import ROOT
+from tests.train.conftest import write_table
 
 
 def launch(launcher, *arguments):
@@ -38,8 +39,10 @@ def test_gradients_and_saved_adapters(tmp_path):
 @pytest.mark.parametrize("launcher, method, extra", [("accelerate", "tt", []), ("torchrun", "uniadapter", ["--shard"])])
 def test_finetune(launcher, method, extra, command, vit, colours, tmp_path):
     """The last batch has one image, so one process has no share of it."""
-    arguments = "finetune", "--model", vit, "--data", colours, "--method", method, "--epochs", 2, "--batch-size", 13
-    arguments += "--precision", "fp32"
+    rows = [(file, file.parent.name, "val" if file.stem in ("0", "1") else "train") for file in colours.glob("*/*")]
+    table = write_table(tmp_path / "labels.csv", "image,label,split", rows)
+    arguments = "finetune", "--model", vit, "--data", table, "--method", method, "--epochs", 2, "--batch-size", 13
+    arguments += "--precision", "fp32", "--balance"
     command(*arguments, "--out", tmp_path / "one")
     assert launch(launcher, "pyfact", *arguments, *extra, "--out", tmp_path / "two").count("held-out accuracy") == 1
     one, two = (json.loads((tmp_path / name / "metrics.json").read_bytes()) for name in ("one", "two"))

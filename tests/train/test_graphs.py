@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import pyfact
-from pyfact.train import finetune, graphs, language
-from pyfact.train.rows import Row
+from pyfact.train import finetune, graphs
+from pyfact.train.examples import Row, Splits
 from pyfact.train.settings import Settings
+from pyfact.train.trained import TEXT_TASKS
 from tests.oracle import GPU
 
 
@@ -65,12 +66,12 @@ def test_it_needs_cuda(command, vit, colours, tmp_path):
 
 
 @pytest.mark.skipif(GPU == "cuda", reason="it counts in Triton's interpreter")
-@pytest.mark.parametrize("kind", language.TASKS)
+@pytest.mark.parametrize("kind", TEXT_TASKS)
 def test_a_text_tasks_step_needs_no_value_on_the_host(kind, blip, colours, monkeypatch):
     from benchmarks.tally import tally
 
     rows = [Row(colours / "red", "a red square", "red"), Row(colours / "blue" / "0.png", "what ?", "a blue square")]
-    task = language.TASKS[kind](Settings(model=str(blip), frames=3), rows, rows).train()
+    task = TEXT_TASKS[kind](Settings(model=str(blip), frames=3), Splits(kind, "", rows)).train()
     pyfact.apply(task.model, pyfact.UniAdapterConfig(4, head=task.heads))
     batch = task.collate(rows)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)  # else transformers reads its masks

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import pyfact
 from pyfact.checkpoints.adapter import whole
 from pyfact.models.family import find_blocks
-from pyfact.train.progress_file import ProgressFile
+from pyfact.train.progress_file import History, ProgressFile
 from tests import zoo
 
 
@@ -24,7 +24,7 @@ def check(config, shard, checkpointed, folder):
         fully_shard(module)
     wrapped = model if shard else torch.nn.parallel.DistributedDataParallel(model)
     optimizers = [torch.optim.SGD([p for p in m.parameters() if p.requires_grad], 0.01, 0.9) for m in (single, model)]
-    progress = ProgressFile(folder / "progress.pt", "test")
+    progress = ProgressFile(folder / "progress.pt", "test", resumes=True)
     for _ in range(2):
         single(pixels).logits.square().mean().backward()
         wrapped(pixels[rank::2]).logits.square().mean().backward()
@@ -35,7 +35,7 @@ def check(config, shard, checkpointed, folder):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        progress.store(model, optimizers[1], [], write=rank == 0)
+        progress.store(model, optimizers[1], History(), write=rank == 0)
         dist.barrier()
         optimizers[1].state.clear()
         progress.restore(model, optimizers[1])
