@@ -34,9 +34,8 @@ CROP_AREA = (0.6, 1.0)
 def load_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
     with quietly():
         config = AutoConfig.from_pretrained(name, id2label=dict(enumerate(classes)), num_labels=len(classes))
-    (getattr(config, "model_args", None) or {}).pop(
-        "num_classes", None
-    )  # timm saves it, and transformers passes it too
+    if timm_arguments := getattr(config, "model_args", None):
+        timm_arguments.pop("num_classes", None)  # timm saves it, and transformers passes it too
     model = load_pretrained("AutoModelForImageClassification", name, config=config)
     try:
         find_blocks(model)

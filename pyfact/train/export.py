@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from .. import checks
 from ..checkpoints.lora import export_lora
 from ..config import FacTConfig
-from ..models.merging import fact_layers, merge
+from ..models.merging import foldable, merge
 from .backbones import is_timm
 from .classification import Classification, logits_of
 from .export_folder import exporting
@@ -71,7 +71,7 @@ def export(trained: Trained, target: str, out: Path, overwrite: bool) -> None:
         task = trained.served().cpu()
         model = task.model
         if target != "onnx":
-            fact_layers(model, "export")
+            foldable(model, "export")
         elif not isinstance(task, Classification):
             raise ValueError(f"only a classifier exports to ONNX, and {trained.folder} is for {trained.kind}")
         if is_timm(model) and isinstance(task.preprocess, Preprocess):
