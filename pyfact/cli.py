@@ -183,7 +183,7 @@ def predict(
 def export(
     adapter: Adapter,
     to: Annotated[str, Option(help="merged: a plain transformers model. lora: a PEFT folder. onnx: a classifier.")],
-    out: Annotated[Path, Option(help="The folder to write.")],
+    out: Annotated[Path | None, Option(help="The folder to write. Default: beside DIR, as in DIR-onnx.")] = None,
     model: Backbone = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export. Other files stay.")] = False,
 ) -> None:
@@ -191,6 +191,7 @@ def export(
     from .train.export import export as write
     from .train.trained import Trained
 
+    out = out or Path(f"{Path(adapter).expanduser().resolve()}-{to}")
     write(Trained(adapter, model), to, out.expanduser(), overwrite)
     print(printable(f"wrote {out}"))
 

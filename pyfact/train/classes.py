@@ -44,6 +44,8 @@ def note_slips(data: Splits[Example], classes: Sequence[str]) -> None:
         note(f"these are separate classes, though they look alike: {some(alike, 10)}")
     if data.kind != CLASSES and (listed := [repr(name) for name in classes if "," in name]):
         note(f"labels are separated by ; or |, so each of these is one label: {some(listed)}")
+    if data.kind == CLASSES and (listed := [repr(name) for name in classes if re.search("[;|]", name)]):
+        note(f"each of these is one class, since only a column named labels holds several: {some(listed)}")
     if untrained := sorted(set(classes).difference(names_in(data.train))):
         note(f"no training image has the class(es) {some(untrained)}")
     if unscored := sorted(set(names_in(data.train)).difference(names_in(data.held_out))):

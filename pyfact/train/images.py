@@ -36,11 +36,15 @@ _UNSIGNED = (1,)  # TIFF's sample format
 
 def _scaled_32_bits(image: Image.Image) -> np.ndarray:
     """Such a file does not say which value is white. It is the top of the usual range that the picture fills."""
-    values, whites = np.asarray(image), [2**8 - 1, 2**16 - 1]
-    if image.mode == "I" and getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, _UNSIGNED) == _UNSIGNED:
-        values, whites = values.view(np.uint32), [*whites, 2**32 - 1]
-    elif image.mode == "I":
-        whites.append(2**31 - 1)
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "F":
+        whites = [2**8 - 1]
+    elif tags.get(ExifTags.Base.SampleFormat, _UNSIGNED) == _UNSIGNED:
+        values, whites = values.view(np.uint32), [2**8 - 1, 2**16 - 1, 2**32 - 1]
+    elif tags.get(ExifTags.Base.BitsPerSample) == (16,):  # Pillow widens signed 16 bits
+        whites = [2**15 - 1]
+    else:
+        whites = [2**8 - 1, 2**16 - 1, 2**31 - 1]
     low, high = float(values.min()), float(values.max())
     white = 1 if high <= 1 else next((white for white in whites if white / 16 < high <= white), None)
     if white is None or not low >= 0:
@@ -75,7 +79,8 @@ def opened(file: Path) -> Iterator[Image.Image]:
         with Image.open(file) as image:
             yield image
     except _DECODING_ERRORS as error:
-        cause = "it is empty, damaged or not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it is empty, damaged, or in no format that Pillow reads" if unknown else error
         raise ValueError(f"cannot read the image {file}: {cause}") from error
 
 

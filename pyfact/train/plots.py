@@ -75,6 +75,6 @@ def plot_frames(strips: Sequence[Strip], file: Path) -> None:
         for panel in panels:
             panel.set_axis_off()
         for panel, frame, weight in zip(panels, strip.frames, strip.weights, strict=False):
-            panel.imshow(frame.permute(1, 2, 0))
+            panel.imshow(frame.permute(1, 2, 0).numpy())
             panel.set_title(f"{weight:.3f}", fontweight="bold" if weight == max(strip.weights) else "normal")
     _save(figure, file)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,9 @@ class Printer:
         escape = guarded if self.style == "csv" else lambda text: text.translate(_ONE_LINE)
         texts = [escape(printable(cell)) if isinstance(cell, str) else f"{cell:.4f}" for cell in cells]
         if self.style == "csv":
-            csv.writer(sys.stdout, lineterminator="\n").writerow(texts)
+            splits_elsewhere = any(re.search("[;\t\r]", text) for text in texts)  # a spreadsheet may cut at these too
+            quoting = csv.QUOTE_ALL if splits_elsewhere else csv.QUOTE_MINIMAL
+            csv.writer(sys.stdout, lineterminator="\n", quoting=quoting).writerow(texts)
         else:
             print("\t".join(texts))
 

@@ -61,10 +61,15 @@ def _well_quoted(lines: Sequence[str], delimiter: str) -> bool:
     return True
 
 
+def _readings(line: str, delimiter: str) -> tuple[list[str], list[str]]:
+    """Its cells if it stood alone, with its quotes heeded and with them taken for text."""
+    return next(_parse([line], delimiter)), line.split(delimiter)
+
+
 def _check_quotes(lines: Sequence[str], delimiter: str, place: str, is_row: Callable[[list[str]], bool]) -> None:
     """A stray quote makes one cell of all the lines up to the next quote. `lines` are those of one record."""
     advice = 'to keep a quote in a cell, double it and quote the cell: """so"""'
-    if any(is_row(next(_parse([line], delimiter))) for line in lines[1:]):
+    if lines[1:] and sum(any(map(is_row, _readings(line, delimiter))) for line in lines) > 1:
         raise ValueError(f"{place}: a quote is never closed, and takes in the rows below; {advice}")
     if not _well_quoted(lines, delimiter):
         if len(lines) > 1:

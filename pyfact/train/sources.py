@@ -94,6 +94,9 @@ def read_for_scoring(source: str, kind: str) -> Splits:
     data = read_source(source)
     if data.kind != kind and (data.kind, kind) != (CLASSES, MULTI_LABEL):
         raise ValueError(f"{source} is data for {data.kind}, and this task is {kind}")
+    if data.held_out and len(data.held_out) < len(data.all):
+        split = "test" if data.test else "val"
+        note(f"{source}: only its {split} split is scored, {len(data.held_out):,} of {len(data.all):,} examples")
     return data
 
 

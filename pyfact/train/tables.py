@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .examples import CLASSES, MULTI_LABEL, QUESTIONS, RETRIEVAL, SPLIT_NAMES, Example, Row, Splits
-from .notes import excerpt
+from .notes import excerpt, note, some
 from .records import Cells, Twice, csv_records, json_records, key
 from .spreadsheets import unguarded
 from .text_files import TextFile, composed
@@ -19,6 +19,7 @@ FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "image
 # The first of these columns that holds anything decides the task.
 TASK_OF_COLUMN = {"question": QUESTIONS, "caption": RETRIEVAL, "label": CLASSES, "labels": MULTI_LABEL}
 MAX_CELL = 2**17  # the csv module's limit
+_NUMBER = re.compile(r"[\d.,\s]+|nan", re.IGNORECASE)
 
 
 @dataclass
@@ -51,9 +52,12 @@ class _Record:
         return self._as_text(column, self.cells[column])
 
     def media(self) -> Path:
-        filled = list(filter(self.fills, MEDIA_COLUMNS)) or list(filter(self.fills, FILE_COLUMNS))
-        if len(filled) > 1 and "frames" in filled and re.fullmatch(r"[\d.,\s]+|nan", str(self.cells["frames"])):
-            filled.remove("frames")  # a count of them
+        filled, files = (list(filter(self.fills, columns)) for columns in (MEDIA_COLUMNS, FILE_COLUMNS))
+        frames = str(self.cells["frames"]).strip() if "frames" in filled else ""
+        # A number counts frames, unless it names a numbered folder of them.
+        if _NUMBER.fullmatch(frames) and (filled[1:] or (files and not os.path.isdir(self.file.locate(frames)))):
+            filled.remove("frames")
+        filled = filled or files
         if len(filled) != 1:
             columns = ", ".join(filled or (*MEDIA_COLUMNS, *FILE_COLUMNS[:2]))
             raise ValueError(f"{self.place}: a row must fill exactly one of {columns}")
@@ -107,6 +111,8 @@ def _task_of(records: list[_Record], path: Path) -> str:
         raise ValueError(f"{path} has no rows that fill one of {', '.join(TASK_OF_COLUMN)}")
     if filled == ["label", "labels"]:
         raise ValueError(f"{path} fills both label and labels; keep one of the two columns")
+    if filled[1:]:
+        note(f"{path}: the {filled[0]} column decides the task, so these are not used: {some(filled[1:])}")
     return TASK_OF_COLUMN[filled[0]]
 
 

@@ -1,5 +1,6 @@
 """Frames of a video file, evenly spaced in time and turned as a player shows them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, dropwhile, islice, pairwise
@@ -30,16 +31,26 @@ def _picture(frame: av.VideoFrame) -> Image.Image:
     return picture.rotate(frame.rotation, expand=True)
 
 
-class _Video:
-    """The main stream of an open file."""
+def _main_stream(container: InputContainer) -> int:
+    """FFmpeg's choice, unless that is a single picture: not every cover is marked as one."""
+    streams = [stream for stream in container.streams.video if not stream.disposition & _COVERS]
+    if not streams:
+        raise ValueError("it has no video stream")
+    best, packets = container.streams.best("video"), Counter[int]()
+    streams.sort(key=lambda stream: stream is not best)
+    for packet in container.demux(streams) if streams[1:] else ():
+        packets[packet.stream.index] += bool(packet.size)
+        if packets[streams[0].index] > 1:
+            break
+    return max(streams, key=lambda stream: packets[stream.index] > 1).index
 
-    def __init__(self, container: InputContainer) -> None:
-        streams = [stream for stream in container.streams.video if not stream.disposition & _COVERS]
-        if not streams:
-            raise ValueError("it has no video stream")
-        best = container.streams.best("video")
+
+class _Video:
+    """One stream of an open file."""
+
+    def __init__(self, container: InputContainer, index: int) -> None:
         self.container = container
-        self.stream = max(streams, key=lambda stream: (stream.frames != 1, stream is best))
+        self.stream = next(stream for stream in container.streams.video if stream.index == index)
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """From the next key frame on: what comes before it cannot be decoded."""
@@ -104,17 +115,19 @@ class _Video:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[_Video]:
+def _opened(file: Path) -> Iterator[InputContainer]:
     with file.open("rb") as source, av.open(source, "r", metadata_errors="replace") as container:
-        yield _Video(container)
+        yield container
 
 
 def video_frames(file: Path, count: int, prepare: Prepare) -> list[Tensor]:
     try:
-        with _opened(file) as video, suppress(av.FFmpegError, OSError, IndexError):  # a true fault recurs below
-            if frames := video.by_seeking(count, prepare):
+        with _opened(file) as container:
+            main = _main_stream(container)
+        with _opened(file) as container, suppress(av.FFmpegError, OSError, IndexError):  # a true fault recurs below
+            if frames := _Video(container, main).by_seeking(count, prepare):
                 return frames
-        with _opened(file) as counted, _opened(file) as video:
-            return video.at(counted.indices(count), prepare)
+        with _opened(file) as counted, _opened(file) as container:
+            return _Video(container, main).at(_Video(counted, main).indices(count), prepare)
     except (av.FFmpegError, OSError, ValueError) as error:
         raise ValueError(f"cannot read the video {file}: {error}") from error

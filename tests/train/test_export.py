@@ -37,17 +37,17 @@ def test_merged_and_lora(command, run, vit, colours, tmp_path):
 def test_onnx_gives_what_predict_does_at_any_batch_size(method, size, finetune, command, colours, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     finetune(colours, "--method", method, "--image-size", size, "--epochs", 1, "--scale", 1)
-    command("export", tmp_path / "run", "--to", "onnx", "--out", tmp_path / "onnx")
+    command("export", tmp_path / "run", "--to", "onnx")
     pictures = [scene(seed).resize((size, size)) for seed in range(5)]
     files = [save(tmp_path / f"{index}.png", picture) for index, picture in enumerate(pictures)]
     printed = command("predict", tmp_path / "run", *files, "--top-k", 3, "--format", "json")
     found = [
         dict(zip(line["labels"], line["probabilities"], strict=True)) for line in map(json.loads, printed.splitlines())
     ]
-    labels = hf.AutoConfig.from_pretrained(tmp_path / "onnx").id2label.values()
+    labels = hf.AutoConfig.from_pretrained(tmp_path / "run-onnx").id2label.values()
     expected = np.array([[line[label] for label in labels] for line in found])
-    pixels = hf.AutoImageProcessor.from_pretrained(tmp_path / "onnx")(pictures, return_tensors="np").pixel_values
-    session = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")
+    pixels = hf.AutoImageProcessor.from_pretrained(tmp_path / "run-onnx")(pictures, return_tensors="np").pixel_values
+    session = onnxruntime.InferenceSession(tmp_path / "run-onnx" / "model.onnx")
     for batch in (1, 5):
         (logits,) = session.run(["logits"], {"pixel_values": pixels[:batch]})
         np.testing.assert_allclose(torch.from_numpy(logits).softmax(1), expected[:batch], atol=1e-5)

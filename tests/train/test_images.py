@@ -37,6 +37,12 @@ def test_deep_pictures(name, dtype, white, tmp_path):
     assert np.array_equal(open_image(file), np.stack([GREY] * 3, -1))
 
 
+def test_signed_16_bits(tmp_path):
+    values = Image.fromarray(np.ceil(GREY * (32767 / 255)).astype("uint16"))
+    file = save(tmp_path / "a.tif", values, tiffinfo={339: 2})
+    assert np.array_equal(open_image(file), np.stack([GREY] * 3, -1))
+
+
 def test_unsigned_32_bits(tmp_path):
     file = save(tmp_path / "a.tif", Image.fromarray((GREY * np.uint32(0x01010101)).view("int32")))
     signed, unsigned = (struct.pack("<HHIH", 339, 3, 1, sample_format) for sample_format in (2, 1))
@@ -51,6 +57,7 @@ def test_unsigned_32_bits(tmp_path):
         ("int32", [0, 4095]),
         ("int32", [-1000, 200]),
         ("float32", [0, 4]),
+        ("float32", [0, 10000]),
         ("float32", [1, np.nan]),
     ],
 )

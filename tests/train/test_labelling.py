@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from pyfact.checkpoints import format as adapter_format
 from pyfact.train import classification, loop
 from pyfact.train.examples import CLASSES, MULTI_LABEL, Example, Splits
+from pyfact.train.predict import Printer
 from pyfact.train.settings import Settings
 from pyfact.train.task import make_accelerator
 from tests.train.conftest import COLOURS, metrics_of, run_pyfact, save, scene, swatch, write_table
@@ -119,6 +120,12 @@ def test_predict_over_a_folder(command, run, tmp_path, monkeypatch, capsys):
     printed, errors = capsys.readouterr()
     assert [line.split("\t")[:2] for line in printed.splitlines()] == [["a/2\\n.PNG", "green"], ["a/b/10.heic", "blue"]]
     assert "a/1.png" in errors and "absent.png does not exist" in errors
+
+
+@pytest.mark.parametrize("name", ["a;=1.png", "a\r=1.png", "a\t=1.png"])
+def test_no_separator_of_a_spreadsheet_cuts_a_name(name, capsys):
+    Printer("csv", [name, "x"])
+    assert capsys.readouterr().out == f'"{name}","x"\n'
 
 
 def test_going_on_from_an_adapter_keeps_its_rows_and_adds_classes(command, run, colours, tmp_path):

@@ -76,11 +76,12 @@ def test_a_bad_list_line_is_named(tmp_path):
         read_source(str(tmp_path))
 
 
-def test_evaluation_data_gives_its_held_out_part_and_leaves_validation_alone(colours, tmp_path):
+def test_evaluation_data_gives_its_held_out_part_and_leaves_validation_alone(colours, tmp_path, capsys):
     rows = [(f"{index}.png", "red", split) for index, split in enumerate(["train"] * 4 + ["val"] * 2 + ["test"])]
     table = str(write_table(tmp_path / "t.csv", "image,label,split", rows))
     assert sizes(read_for_training(table, str(colours))) == (4, 2, 33)
     assert sizes(read_for_training(str(colours), table)) == (33, 0, 1)
+    assert "only its test split is scored, 1 of 7 examples" in capsys.readouterr().err
     with pytest.raises(ValueError, match="classes that the training images lack: blue, green"):
         classes_of(read_for_training(table, str(colours)), known=["pink"])
     captions = write_table(tmp_path / "c.csv", "image,caption", [("a.png", "x")])
@@ -101,6 +102,7 @@ def test_a_repeated_file_is_never_on_both_sides(tmp_path):
         ("label", ["cat", "Cat"], "look alike: 'Cat', 'cat'"),
         ("label", ["2", "2.0"], "look alike: '2', '2.0'"),
         ("labels", ["cat", '"cat, dog"'], "one label: 'cat, dog'"),
+        ("label", ["cat", "cat;dog"], "only a column named labels holds several: 'cat;dog'"),
         ("label", ["cat", "dog"], None),
     ],
 )

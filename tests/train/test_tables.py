@@ -60,6 +60,7 @@ def test_tables_as_spreadsheets_save_them(name, text, encoding, read):
         ("image,question,caption\na.png,,red\n", "utf-8"),
         ("image,question,answer,caption,split\na.png,,,red,\n", "utf-8"),
         ("video,frames,caption\na.png,120,red\n", "utf-8"),
+        ("file,frames,caption\na.png,120,red\n", "utf-8"),
         ("image,filename,label,label,caption\na.png,b.png,x,y,red\n", "utf-8"),
         ("image,caption,notes\na.png,red,赤い、四角\n", "shift_jis"),
     ],
@@ -72,6 +73,21 @@ def test_columns_that_are_not_used_do_no_harm(text, encoding, read):
 def test_an_inch_mark_beside_a_cell_of_several_lines(read, capsys):
     data = read('image,caption,notes\na.png,a 12" disc,"one\ntwo"\nb.png,"x\ny",\nc.png,7",\n')
     assert [row.text for row in data.train] == ['a 12" disc', "x y", '7"'] and not capsys.readouterr().err
+
+
+def test_a_cell_of_several_lines_before_the_files_column(read):
+    data = read('caption,image\n"one\ntwo",a.png\n"x,\ny,\nz",b.png\n')
+    assert contents(data) == [("a.png", "one two", None), ("b.png", "x, y, z", None)]
+
+
+def test_a_number_under_frames_may_name_their_folder(read, tmp_path):
+    save(tmp_path / "0012" / "1.png")
+    assert contents(read("frames,filename,caption\n0012,a.png,red\n")) == [("0012", "red", None)]
+
+
+def test_the_column_that_decides_the_task_is_named(read, capsys):
+    assert read("image,label,caption\na.png,x,red\n").kind == "retrieval"
+    assert "the caption column decides the task, so these are not used: label" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("column", ["image", "file", "path", "filename", "File name"])
@@ -110,6 +126,7 @@ def test_a_table_of_several_labels(name, text, read):
         ("r.csv", CLEAN + 'a.png,why?,"open\nlost.png,who?,me\n', "line 4: a quote is never closed"),
         ("r.csv", 'image,caption\na.png,"red\nlost.png,x\ngone.png,"blue\n', "line 2: a quote is never closed"),
         ("r.csv", 'image,caption\na.png,"red\nb.png,x\nc.png,12"\n', "line 2: a quote is never closed"),
+        ("r.csv", 'caption,image\n"red,a.png\n12",a.png\n', "line 2: a quote is never closed"),
         ("r.csv", "file,text\na.png,x\n", "no header"),
         ("r.csv", "image,caption,split\na.png,x,dev\n", "line 2: split must be"),
         ("r.csv", "image,label,split\na.png,x,test\nb.png,y,\n", "line 3: the split is missing"),
