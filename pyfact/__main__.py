@@ -1,5 +1,6 @@
 """The `pyfact` command. `info` works on a core install; the other commands need the `train` extra."""
 
+import io
 import re
 import sys
 
@@ -15,6 +16,9 @@ _MEMORY_ADVICE = "out of memory; lower --batch-size, --image-size, --frames or -
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Labels stay whole in any locale, and a full disk shows here, not in a last flush at exit.
+        sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     try:
         if sys.argv[1:] == ["info"]:
             from .info import report

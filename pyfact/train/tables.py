@@ -19,7 +19,6 @@ FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "image
 # The first of these columns that holds anything decides the task.
 TASK_OF_COLUMN = {"question": QUESTIONS, "caption": RETRIEVAL, "label": CLASSES, "labels": MULTI_LABEL}
 MAX_CELL = 2**17  # the csv module's limit
-_NUMBER = re.compile(r"[\d.,\s]+|nan", re.IGNORECASE)
 
 
 @dataclass
@@ -51,11 +50,14 @@ class _Record:
             raise ValueError(f"{self.place}: the {column} is missing")
         return self._as_text(column, self.cells[column])
 
+    def _counts_frames(self, beside_media: bool) -> bool:
+        """Rather than naming their folder. A folder may have a number for its name."""
+        frames = str(self.cells["frames"]).strip()
+        return (beside_media and frames.isdecimal()) or not os.path.exists(self.file.locate(frames))
+
     def media(self) -> Path:
         filled, files = (list(filter(self.fills, columns)) for columns in (MEDIA_COLUMNS, FILE_COLUMNS))
-        frames = str(self.cells["frames"]).strip() if "frames" in filled else ""
-        # A number counts frames, unless it names a numbered folder of them.
-        if _NUMBER.fullmatch(frames) and (filled[1:] or (files and not os.path.isdir(self.file.locate(frames)))):
+        if "frames" in filled and (filled[1:] or files) and self._counts_frames(beside_media=bool(filled[1:])):
             filled.remove("frames")
         filled = filled or files
         if len(filled) != 1:
@@ -98,7 +100,7 @@ class _Record:
 
 
 def _tidy(text: str) -> str:
-    return " ".join(composed(text).split())
+    return " ".join(composed(text).replace("\0", " ").split())
 
 
 def is_table(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Frames of a video file, evenly spaced in time and turned as a player shows them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,15 +52,26 @@ class _Video:
     def __init__(self, container: InputContainer, index: int) -> None:
         self.container = container
         self.stream = next(stream for stream in container.streams.video if stream.index == index)
+        self.moment = -math.inf  # the earliest whose frame is still wanted
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """From the next key frame on: what comes before it cannot be decoded."""
+        latest = -math.inf  # of the frames so far that start by the moment
         for packet in dropwhile(lambda packet: not packet.is_keyframe, self.container.demux(self.stream)):
+            # A frame that is replaced before the moment is only needed if others are predicted from it.
+            start = math.inf if packet.pts is None else packet.pts
+            self.stream.codec_context.skip_frame = "NONREF" if start < latest else "DEFAULT"
+            latest = max(latest, start) if start <= self.moment else latest
             try:
                 yield from packet.decode()
             except av.InvalidDataError:
                 if not packet.is_corrupt:  # the half packet that ends an interrupted recording
                     raise
+
+    def _is_indexed(self) -> bool:
+        """AVI lists its key frames too, but has no times for frames that are stored out of order."""
+        name = self.container.format.name
+        return name.startswith(_INDEXED) or (name == "avi" and not self.stream.codec_context.has_b_frames)
 
     def _end(self) -> int | None:
         """From the last packets, since headers often lie."""
@@ -83,13 +95,14 @@ class _Video:
     def by_seeking(self, count: int, prepare: Prepare) -> list[Tensor] | None:
         """Decodes only from the key frame before each moment. None if the file's index does not lead there."""
         rate, unit = self.stream.guessed_rate, self.stream.time_base
-        if not (self.container.format.name.startswith(_INDEXED) and rate and unit):
+        if not (self._is_indexed() and rate and unit):
             return None
         first = [frame.pts for frame in islice(self.frames(), count + 1)]
         if len(first) <= count or first[0] is None or (end := self._end()) is None or end <= first[0]:
             return None
         chosen, frames, showing, coming = [], self.frames(), None, None
         for moment in moments(first[0], end, float(1 / (rate * unit)), count):
+            self.moment = moment
             if showing is None or self._key_frame_before(moment) > self._key_frame_before(showing.pts or 0):
                 frames = self._frames_from(moment)
                 showing, coming = None, next(frames, None)

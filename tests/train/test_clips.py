@@ -41,6 +41,9 @@ def remux(source, target, packets):
         ("clip.mkv", OPEN_GROUPS | {"rate": Fraction(30000, 1001)}),
         ("clip.webm", {"codec": "libvpx", "rate": 60, "g": "20"}),
         ("clip.avi", {"bf": "2"}),
+        ("clip.avi", {}),
+        ("clip.avi", {"codec": "libx264"}),
+        ("clip.mp4", {"codec": "libx265", "x265-params": "keyint=30:log-level=none:pools=none"}),
         ("clip.ts", OPEN_GROUPS),
         ("clip.h264", {"codec": "libx264"}),
     ],
@@ -58,9 +61,9 @@ def test_a_folder_of_frames(tmp_path):
     assert numbers_in(tmp_path) == [2, 7, 12, 17]
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_long_video_is_not_decoded_whole(name, tmp_path, monkeypatch):
-    file, decoded, frames = write_video(tmp_path / name, numbered(248), **OPEN_GROUPS), [], videos._Video.frames
+@pytest.mark.parametrize("name, options", [("a.mp4", OPEN_GROUPS), ("a.mkv", OPEN_GROUPS), ("a.avi", {})])
+def test_a_long_video_is_not_decoded_whole(name, options, tmp_path, monkeypatch):
+    file, decoded, frames = write_video(tmp_path / name, numbered(248), **options), [], videos._Video.frames
     monkeypatch.setattr(videos._Video, "frames", lambda video: (decoded.append(1) or frame for frame in frames(video)))
     assert numbers_in(file) == [31, 93, 155, 217] and len(decoded) < 5 * 14
 
@@ -69,6 +72,16 @@ def test_a_long_video_is_not_decoded_whole(name, tmp_path, monkeypatch):
 def test_frames_are_spaced_in_time(name, tmp_path):
     file = write_video(tmp_path / name, numbered(14), "libx264", ticks=[*range(10), 10, 20, 30, 39], bf="0")
     assert numbers_in(file) == [5, 10, 11, 12]
+
+
+@pytest.mark.parametrize("count", [3, 7, 20])
+def test_frames_that_are_stored_out_of_order_and_last_long(count, tmp_path):
+    ticks = np.cumsum([0, *np.random.default_rng(0).choice([1, 1, 9], 58), 1]).tolist()
+    file = write_video(
+        tmp_path / "a.mkv", numbered(60), "libx264", ticks=ticks, bf="3", b_strategy="0", sc_threshold="0"
+    )
+    wanted = [(2 * index + 1) * (ticks[-1] + 1) // (2 * count) for index in range(count)]
+    assert numbers_in(file, count) == (np.searchsorted(ticks, wanted, "right") - 1).tolist()
 
 
 @pytest.mark.parametrize("suffix, options", [("webp", {"lossless": True}), ("png", {}), ("gif", {})])
