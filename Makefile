@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks --benchmark-columns=median,rounds $(ARGS)
 	$(BIN)/python -m benchmarks.host
+	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.report
 
 report: $(INSTALLED)
@@ -41,6 +42,7 @@ gpu:
 
 accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy.images $(ARGS)
+	$(BIN)/python -m benchmarks.accuracy.recipe $(ARGS)
 	$(BIN)/python -m benchmarks.accuracy.questions $(ARGS)
 	$(BIN)/python -m benchmarks.report
 

@@ -1,7 +1,7 @@
 import json
 
 from ..machine import RESULTS
-from . import accuracy, architectures, host, speed, targets
+from . import accuracy, architectures, host, loading, speed, targets
 from .page import fill
 
 
@@ -16,7 +16,8 @@ def main() -> None:
     speed.plot(gpus + cpus)
     fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
     fill("backbones.md", "sweep", architectures.section(json.loads((RESULTS / "architectures.json").read_bytes())))
-    files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions")]
+    loading.write()
+    files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions", "recipe")]
     accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
 
 

@@ -51,7 +51,18 @@ def plot_accuracy(groups: dict[str, list[Run]]) -> None:
     figure.savefig(DOCS / "accuracy.png", dpi=110)
 
 
-def write(images: Runs | None, questions: Runs | None) -> None:
+def recipe_table(results: Runs) -> str:
+    """Each seed is shown, since a mean would hide which runs collapse."""
+    scores: dict[str, dict[str, list[str]]] = {}
+    for name, run in sorted(results["runs"].items()):
+        rate, recipe, _ = name.split("/")
+        scores.setdefault(rate, {}).setdefault(recipe, []).append(f"{100 * run['accuracy']:.1f}")
+    rows = [[rate, *map(", ".join, by_recipe.values())] for rate, by_recipe in scores.items()]
+    return table(["learning rate", *next(iter(scores.values()))], rows)
+
+
+def write(images: Runs | None, questions: Runs | None, recipe: Runs | None) -> None:
+    fill("accuracy.md", "recipe", f"{recipe_table(recipe)}\n\n{hardware(recipe)}." if recipe else None)
     if images:
         groups = by_method(images, r"(.*)/test/\d+")
         fill("accuracy.md", "images", f"{accuracy_table(groups)}\n\n{hardware(images)}.")
