@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from contextlib import suppress
 
 from safetensors import SafetensorError
 
@@ -13,6 +14,15 @@ _NO_MEMORY = re.compile(
     "out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|can't start new thread", re.I
 )
 _MEMORY_ADVICE = "out of memory; lower --batch-size, --image-size, --frames or --cache-gb"
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, and report the same error in its own way."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def main() -> None:
@@ -31,6 +41,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(f'error: {error.name} is not installed; run pip install ".[train]" in a checkout of pyfact')
     except (ValueError, OSError, FloatingPointError, BackendUnavailable, SafetensorError) as error:
+        _drop_unwritable_output()
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):

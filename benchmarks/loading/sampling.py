@@ -22,6 +22,7 @@ CASES = {  # the suffix, the codec, and the frames from one key frame to the nex
     "the same, every 8.3 s": ("mp4", "libx264", 250),
     "MPEG-4 in AVI, every 0.4 s": ("avi", "mpeg4", 12),
     "H.264 in MPEG-TS, every second": ("ts", "libx264", RATE),
+    "MPEG-2 in an MPG file, every 0.5 s": ("mpg", "mpeg2video", 15),
 }
 
 
@@ -30,7 +31,7 @@ class Sampling(TypedDict):
     ratio: float  # the median over the rounds
 
 
-def _check(file: Path, total: int) -> None:
+def check(file: Path, total: int) -> None:
     """Against decoding all of it."""
     wanted = evenly(total, FRAMES)
     with av.open(str(file)) as container:
@@ -50,7 +51,7 @@ def _sampling(folder: Path, suffix: str, codec: str, key_interval: int) -> Sampl
     files = []
     for length in SECONDS:
         files.append(write_video(folder / f"{length}.{suffix}", range(length * RATE), (640, 360), codec, key_interval))
-        _check(files[-1], length * RATE)
+        check(files[-1], length * RATE)
     rounds = [list(map(_seconds, files)) for _ in range(ROUNDS)]
     return {
         "milliseconds": [round(1e3 * statistics.median(times), 1) for times in zip(*rounds, strict=True)],

@@ -41,9 +41,9 @@ class Printer:
         escape = guarded if self.style == "csv" else lambda text: text.translate(_ONE_LINE)
         texts = [escape(printable(cell)) if isinstance(cell, str) else f"{cell:.4f}" for cell in cells]
         if self.style == "csv":
-            splits_elsewhere = any(re.search("[;\t\r]", text) for text in texts)  # a spreadsheet may cut at these too
-            quoting = csv.QUOTE_ALL if splits_elsewhere else csv.QUOTE_MINIMAL
-            csv.writer(sys.stdout, lineterminator="\n", quoting=quoting).writerow(texts)
+            cut = any(re.search("[;\t\r]", text) for text in texts)  # where a spreadsheet may see separators too
+            writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if cut else csv.QUOTE_MINIMAL)
+            writer.writerow(texts)
         else:
             print("\t".join(texts))
 

@@ -1,11 +1,13 @@
 """Frames of a video file, evenly spaced in time and turned as a player shows them."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, dropwhile, islice, pairwise
+from itertools import chain, dropwhile, groupby, islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -19,8 +21,14 @@ from .sampling import evenly, evenly_in_time, moments
 
 _COVERS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _INDEXED = ("mov", "matroska")  # MP4 and WebM among them: these list their key frames, with true times
+_TIMED = ("mpegts", "flv")  # these have true times, and no list
 
 Prepare = Callable[[Image.Image], Tensor]
+
+
+class _Plan(NamedTuple):
+    times: list[int]  # of the wanted frames
+    places: set[int]  # of the packets from the key frame before each up to its own
 
 
 def _picture(frame: av.VideoFrame) -> Image.Image:
@@ -54,10 +62,13 @@ class _Video:
         self.stream = next(stream for stream in container.streams.video if stream.index == index)
         self.moment = -math.inf  # the earliest whose frame is still wanted
 
-    def frames(self) -> Iterator[av.VideoFrame]:
+    def packets(self) -> Iterator[av.Packet]:
         """From the next key frame on: what comes before it cannot be decoded."""
+        return dropwhile(lambda packet: not packet.is_keyframe, self.container.demux(self.stream))
+
+    def frames(self) -> Iterator[av.VideoFrame]:
         latest = -math.inf  # of the frames so far that start by the moment
-        for packet in dropwhile(lambda packet: not packet.is_keyframe, self.container.demux(self.stream)):
+        for packet in self.packets():
             # A frame that is replaced before the moment is only needed if others are predicted from it.
             start = math.inf if packet.pts is None else packet.pts
             self.stream.codec_context.skip_frame = "NONREF" if start < latest else "DEFAULT"
@@ -113,6 +124,33 @@ class _Video:
             chosen.append(prepare(_picture(showing)))
         return chosen
 
+    def plan(self, count: int) -> _Plan | None:
+        """From the packets' times, without decoding. None if they start anew, as in joined recordings."""
+        if self.container.format.name not in _TIMED:
+            return None
+        packets = [(packet.pts, packet.is_keyframe, packet.duration) for packet in self.packets() if packet.size]
+        place_of = {time: place for place, (time, *_) in enumerate(packets) if time is not None}
+        keys = [time for time, place in place_of.items() if packets[place][1]]
+        if len(place_of) < len(packets) or not keys or keys != sorted(keys):
+            return None
+        starts = sorted(time for time in place_of if time >= keys[0])
+        if len(starts) <= count:
+            return None
+        end = starts[-1] + (packets[place_of[starts[-1]]][2] or starts[-1] - starts[-2])
+        times = [starts[index] for index in evenly_in_time(starts, end, count)]
+        stretches = (range(place_of[keys[bisect_right(keys, time) - 1]], place_of[time] + 1) for time in times)
+        return _Plan(times, set(chain.from_iterable(stretches)))
+
+    def by_plan(self, plan: _Plan, prepare: Prepare) -> list[Tensor] | None:
+        decoder, chosen = self.stream.codec_context, dict[int | None, Tensor]()
+        numbered = enumerate(islice((packet for packet in self.packets() if packet.size), max(plan.places) + 1))
+        for is_needed, stretch in groupby(numbered, lambda pair: pair[0] in plan.places):
+            if is_needed:
+                frames = chain.from_iterable(map(decoder.decode, chain((packet for _, packet in stretch), [None])))
+                chosen |= {frame.pts: prepare(_picture(frame)) for frame in frames if frame.pts in plan.times}
+                decoder.flush_buffers()
+        return [chosen[time] for time in plan.times] if chosen.keys() == set(plan.times) else None
+
     def indices(self, count: int) -> list[int]:
         """Decodes everything, to learn which frames there are. Without usable times they are spaced by number."""
         timing = [(frame.pts, frame.duration) for frame in self.frames()]
@@ -138,8 +176,13 @@ def video_frames(file: Path, count: int, prepare: Prepare) -> list[Tensor]:
         with _opened(file) as container:
             main = _main_stream(container)
         with _opened(file) as container, suppress(av.FFmpegError, OSError, IndexError):  # a true fault recurs below
-            if frames := _Video(container, main).by_seeking(count, prepare):
+            video = _Video(container, main)
+            if frames := video.by_seeking(count, prepare):
                 return frames
+            if plan := video.plan(count):
+                with _opened(file) as again:
+                    if frames := _Video(again, main).by_plan(plan, prepare):
+                        return frames
         with _opened(file) as counted, _opened(file) as container:
             return _Video(container, main).at(_Video(counted, main).indices(count), prepare)
     except (av.FFmpegError, OSError, ValueError) as error:

@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import common, images, questions
-from benchmarks.report.accuracy import accuracy_table, by_method
+from benchmarks.accuracy import common, images, questions, recipe
+from benchmarks.report.accuracy import accuracy_table, by_method, recipe_table
 
 
 @pytest.fixture
@@ -56,6 +56,13 @@ def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
     assert not calls
     with pytest.raises(SystemExit, match="another protocol"):
         images.main([*given, "--epochs", "2"])
+
+
+def test_the_recipes_are_compared_at_each_rate(data, monkeypatch):
+    monkeypatch.setattr(recipe, "train", lambda _, settings, data: {"accuracy": settings.lr + settings.steady / 2})
+    recipe.main(arguments("model", data, seeds=2))
+    lines = recipe_table({"runs": runs_in(data)}).splitlines()
+    assert lines[::3] == ["| learning rate | plain AdamW | the default recipe |", "| 0.01 | 1.0, 1.0 | 51.0, 51.0 |"]
 
 
 def test_the_constructed_questions(data):

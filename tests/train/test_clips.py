@@ -68,7 +68,21 @@ def test_a_long_video_is_not_decoded_whole(name, options, tmp_path, monkeypatch)
     assert numbers_in(file) == [31, 93, 155, 217] and len(decoded) < 5 * 14
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.flv"])
+@pytest.mark.parametrize("name", ["a.ts", "a.flv"])
+def test_a_video_without_an_index_is_not_decoded_whole(name, tmp_path, monkeypatch):
+    file, sizes, by_plan = write_video(tmp_path / name, numbered(248), **OPEN_GROUPS), [], videos._Video.by_plan
+    monkeypatch.delattr(videos._Video, "frames")
+    monkeypatch.setattr(videos._Video, "by_plan", lambda *args: sizes.append(len(args[1].places)) or by_plan(*args))
+    assert numbers_in(file, 8) == [15, 46, 77, 108, 139, 170, 201, 232] and sizes[0] < 8 * 14
+
+
+def test_recordings_that_were_joined(tmp_path):
+    halves = [write_video(tmp_path / f"{at}.ts", numbered(48)[at : at + 24], "libx264") for at in (0, 24)]
+    (tmp_path / "joined.ts").write_bytes(b"".join(half.read_bytes() for half in halves))
+    assert numbers_in(tmp_path / "joined.ts") == [6, 18, 30, 42]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.flv", "a.ts"])
 def test_frames_are_spaced_in_time(name, tmp_path):
     file = write_video(tmp_path / name, numbered(14), "libx264", ticks=[*range(10), 10, 20, 30, 39], bf="0")
     assert numbers_in(file) == [5, 10, 11, 12]
@@ -100,7 +114,7 @@ def test_the_still_of_an_animated_png_is_no_frame(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["cut.mkv", "cut.mp4", "cut.avi"])
+@pytest.mark.parametrize("name", ["cut.mkv", "cut.mp4", "cut.avi", "cut.ts"])
 def test_a_video_cut_between_key_frames(name, tmp_path):
     whole = write_video(tmp_path / "whole.avi", numbered(24), g="8", sc_threshold="1000000000")
     assert numbers_in(remux(whole, tmp_path / name, slice(2, None))) == [10, 14, 18, 22]

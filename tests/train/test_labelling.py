@@ -128,6 +128,13 @@ def test_no_separator_of_a_spreadsheet_cuts_a_name(name, capsys):
     assert capsys.readouterr().out == f'"{name}","x"\n'
 
 
+def test_output_is_utf_8_in_any_locale(run, tmp_path, monkeypatch):
+    file, output = save(tmp_path / "赤.png"), io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", output)
+    run_pyfact("predict", run, file)
+    assert output.buffer.getvalue().decode().startswith(f"{file}\tred\t")
+
+
 def test_going_on_from_an_adapter_keeps_its_rows_and_adds_classes(command, run, colours, tmp_path):
     shutil.copytree(colours / "red", tmp_path / "data" / "red")
     for index in range(5):

@@ -3,6 +3,7 @@
 import random
 import resource
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from pyfact.train import loop
 from pyfact.train.progress_file import DamagedProgress, History, ProgressFile, read_progress
 from pyfact.train.run_folder import locked
 from tests.oracle import ROOT
-from tests.train.conftest import COLOURS, metrics_of, write_table
+from tests.train.conftest import COLOURS, metrics_of, run_pyfact, write_table
 
 RELEASED = Path(__file__).parent / "released"  # written by commit 15c33c0, with the arguments of the test below
 
@@ -106,6 +107,14 @@ def test_a_failed_write_gets_one_line_and_keeps_the_earlier_run(finetune, comman
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {file.name: file.read_bytes() for file in out.iterdir()} == {f.name: f.read_bytes() for f in run.iterdir()}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_output_to_a_full_disk_leaves_nothing_to_fail_at_exit(run, colours, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # closing it is that last flush
+        patch.setattr(sys, "stdout", full)
+        with pytest.raises(SystemExit, match="^error: .*No space left on device$"):
+            run_pyfact("predict", run, colours)
 
 
 @pytest.mark.parametrize("allocate", [lambda *_: torch.empty(2**60, dtype=torch.uint8), lambda *_: bytearray(2**60)])
