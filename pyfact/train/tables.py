@@ -40,10 +40,10 @@ class _Record:
             raise ValueError(f"{self.place}: the table has the column {column!r} twice")
         if isinstance(value, bool | list | dict | None) or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(f"{self.place}: {column} must be text or a number, not {excerpt(str(value))}")
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
         if len(text) > MAX_CELL:
             raise ValueError(f"{self.place}: the {column} is longer than {MAX_CELL:,} characters")
-        return self.file.checked(text, self.line)
+        return self.file.checked(text, self.line).strip()  # afterwards, as half of a garbled à is a space
 
     def text(self, column: str) -> str:
         if not self.fills(column):

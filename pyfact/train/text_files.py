@@ -12,6 +12,7 @@ from .notes import excerpt, note
 
 MAX_FILE_BYTES, MAX_LINE_BYTES = 2**31, 2**25
 _NO_CHARACTER = re.compile("[\ud800-\udfff]")
+_WHOLLY_UTF_8 = ftfy.TextFixerConfig(decode_inconsistent_utf8=False, restore_byte_a0=False)  # no guesses at parts
 
 
 class TextFile:
@@ -41,7 +42,7 @@ class TextFile:
             raise ValueError(f"{self.place(line)}: {excerpt(text)} holds half a character")
         legacy = self._decoded.original_encoding == "windows-1252"
         lost = self._decoded.contains_replacement_characters and "\ufffd" in text
-        if lost or (legacy and ftfy.fix_encoding(text) != text):
+        if lost or (legacy and ftfy.fix_encoding(text, _WHOLLY_UTF_8) != text):
             raise ValueError(
                 f"{self.place(line)}: {excerpt(text)} is garbled, since the file mixes encodings or has an unknown "
                 "one; save all of it as UTF-8"

@@ -140,6 +140,7 @@ def test_a_table_of_several_labels(name, text, read):
         ("r.csv", "image,labels\na.png,\"['x', 'y']\"\n", "line 2: .* without brackets"),
         ("r.csv", "image;labels\na.png;x;y\n", "line 2: more cells"),
         ("r.csv", "image,label\na.png,rosé\n".encode() + "b.png,été\n".encode("cp1252"), "line 2: .*UTF-8"),
+        ("r.csv", "image,label\na.png,voilà\n".encode() + "b.png,été\n".encode("cp1252"), "line 2: .*UTF-8"),
         ("r.csv", "image,label\na.png,пёс\n".encode() + "b.png,été\n".encode("cp1252"), "line 3: .*UTF-8"),
         ("r.jsonl", '{"image": "a.png", "caption": "x"}\n{"image"\n', "line 2: not valid JSON"),
         ("r.jsonl", '{"image": "a.png", "caption": ["x"]}', "line 1: caption must be text"),
@@ -155,7 +156,8 @@ def test_a_bad_row_is_named(name, text, message, read):
 
 
 def test_windows_text_that_happens_to_be_valid_utf_8_is_read_and_the_encoding_is_named(read, capsys):
-    assert read("image,caption\na.png,weiß…\nb.png,grün\n", encoding="cp1252").train[0].text == "weiß…"
+    data = read("image,caption\na.png,weiß…\nb.png,“IRMÃ”\n", encoding="cp1252")
+    assert [row.text for row in data.train] == ["weiß…", "“IRMÃ”"]
     assert capsys.readouterr().err.count("as Windows-1252") == 1
 
 
