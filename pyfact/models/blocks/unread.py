@@ -40,7 +40,7 @@ def require_input_gradient(
         block.gradient_checkpointing and block.training and torch.is_grad_enabled()
     ):
         return None
-    given: dict[int | str, object] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, object] = dict([*enumerate(args), *kwargs.items()])
     for place, x in given.items():
         if isinstance(x, Tensor) and x.is_floating_point():
             given[place] = x if x.requires_grad else x.detach().requires_grad_()
