@@ -151,7 +151,7 @@ def test_a_role_takes_its_own_rows_of_a_fused_linear(name, path, changed):
     assert update.any(0 if name == "gpt2" else 1).nonzero().flatten().tolist() == list(changed)
 
 
-@pytest.mark.parametrize("kind", ["lxmert", "levit", "longcat_flash", "xlm", "convnext", "mamba"])
+@pytest.mark.parametrize("kind", ["lxmert", "levit", "longcat_flash", "xlstm", "vjepa2", "xlm", "convnext", "mamba"])
 def test_blocks_of_unusual_structure_are_found_whole(kind):
     with torch.device("meta"):
         depth = {"num_layers": 2, "num_hidden_layers": 4} if kind == "longcat_flash" else {}

@@ -105,9 +105,11 @@ def _as_attention(found: Found) -> Found:
     return found if is_whole else found._replace(likeness=min(found.likeness, Likeness.ATTENTION))
 
 
-def _stands_alone(found: Found) -> bool:
-    """Two wrapped linears side by side, as in LeViT, may well be parts of a block."""
-    return found.likeness > Likeness.LINEARS or isinstance(found.parent, _CONTAINERS)
+def _stands_alone(found: Found, among: Sequence[Found]) -> bool:
+    """Outside a list, a lone block or two wrapped linears may well be parts of a larger block."""
+    if found.likeness == Likeness.KNOWN or isinstance(found.parent, _CONTAINERS):
+        return True
+    return found.likeness > Likeness.LINEARS and len(among) > 1
 
 
 def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list[Found]:
@@ -120,11 +122,12 @@ def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list
             inner = _search(child, f"{path}.", known)
             if isinstance(child, _CONTAINERS) and is_attention(name, child):
                 inner = [_as_attention(block) for block in inner]
-            best = max((block.likeness for block in inner if _stands_alone(block)), default=Likeness.NONE)
+            best = max((block.likeness for block in inner if _stands_alone(block, inner)), default=Likeness.NONE)
+            most = max((block.likeness for block in inner), default=Likeness.NONE)
             if _HEAD_NAME.search(name):
-                is_whole_head = "_" not in name  # it trains whole
+                is_whole_head = name in ("head", "heads", "classifier")  # it trains whole
                 found += [b for b in inner if b.likeness >= (Likeness.KNOWN if is_whole_head else Likeness.ATTENTION)]
-            elif best < Likeness.ATTENTION_AND_MLP and (own := _candidate(name, child, module)) > best:
+            elif best < Likeness.ATTENTION_AND_MLP and (own := _candidate(name, child, module)) > best and own >= most:
                 found += inner if _is_stage(inner) else [Found(path, child, own, module)]
             else:
                 found += inner
