@@ -24,10 +24,11 @@ PACKAGES = [
     "models.discovery",
     "nn",
     "ops",
+    "pool",
     "train",
 ]
 CSRC = Path("csrc")
-OPS = ("gemm", "linear", "attention", "pfa")
+OPS = ("gemm", "linear", "gathered", "attention", "pfa")
 BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
 LEVELS = {"portable": "-DPYFACT_LANES=4"}
 if platform.machine() in ("x86_64", "AMD64"):

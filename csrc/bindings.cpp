@@ -17,6 +17,7 @@ using SideArguments = std::tuple<Described, Index, Bands>;
 using UpdateArguments = std::tuple<SideArguments, SideArguments, Described, Described, float, Described, Described>;
 using TermArguments = std::tuple<Described, Described, Index>;
 using EpilogueArguments = std::tuple<Described, Described, std::optional<ScalingArguments>, Described>;
+using GatheredArguments = std::tuple<std::uintptr_t, Index, Index, Index, Bands, Described>;
 using MaskArguments = std::tuple<Described, Index, Index>;
 using AttentionArguments = std::tuple<Described, Described, Described, Index, Index, Index, float, bool,
                                       std::optional<MaskArguments>, Described, float>;
@@ -175,6 +176,39 @@ void output_backward(const Machine& machine, const std::optional<ScalingArgument
   on(machine).output_backward(make_scaling(scaling, rows, columns), u ? &u->update : nullptr, io, machine.second);
 }
 
+// Owns the sites that its `Gathered` points to. The caller keeps the directory and its banks alive.
+struct OwnedGathered {
+  std::vector<Site> sites;
+  Gathered gathered;
+
+  OwnedGathered(const GatheredArguments& given, Index rows, Index in_width, Index out_width) {
+    const auto& [directory, run_count, rows_per_share, site_limit, listed, narrow] = given;
+    const Run* runs = reinterpret_cast<const Run*>(directory);
+    require(run_count > 0 && runs[run_count - 1].end * rows_per_share == rows && !listed.empty(), "runs");
+    const Matrix t = required(narrow, rows, kAny, "t");
+    const Index depth = t.columns / listed.size();
+    require(out_width == kAny || t.type == Type::f32, "t");
+    for (const auto& [number, column] : listed) {
+      require(number >= 0 && number < site_limit && column >= 0, "site");
+      sites.push_back({number, column});
+      for (const Run* run = runs; run < runs + run_count; ++run) {
+        for (const DownRecord& down : run->downs(number))
+          require(down.slot + down.rank <= depth && (in_width == kAny || down.start + down.span <= in_width), "down record");
+        for (const UpRecord& up : run->ups(number))
+          require(up.slot + up.depth <= depth && (out_width == kAny || column + up.column + up.width <= out_width), "up record");
+      }
+    }
+    gathered = {runs, run_count, rows_per_share, sites.data(), Index(sites.size()), depth, t};
+  }
+  OwnedGathered(const OwnedGathered&) = delete;
+};
+
+void shrink(const Machine& machine, const PrologueArguments& prologue, const GatheredArguments& gathered, const Described& z) {
+  const Prologue p = make_prologue(prologue);
+  const OwnedGathered owned(gathered, p.x.rows, z_width(p), kAny);
+  on(machine).shrink(p, owned.gathered, optional(z, p.x.rows, z_width(p), "z"), machine.second);
+}
+
 // narrow_b factor_b^T for each block of the output.
 void append_low_rank(std::vector<Term>& terms, Matrix narrow, const Side& s) {
   narrow.columns = s.rank;
@@ -186,7 +220,7 @@ void append_low_rank(std::vector<Term>& terms, Matrix narrow, const Side& s) {
 
 void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
           const std::optional<std::pair<Described, SideArguments>>& low_rank, const EpilogueArguments& epilogue,
-          bool in_bf16) {
+          bool in_bf16, const std::optional<GatheredArguments>& gathered) {
   const Matrix out = required(output, kAny, kAny, "out");
   std::vector<Term> terms;
   for (const auto& [left, right, column] : products) {
@@ -198,10 +232,12 @@ void gemm(const Machine& machine, const Described& output, const std::vector<Ter
     const OwnedSide owned(low_rank->second, out.columns);
     append_low_rank(terms, required(low_rank->first, out.rows, owned.narrow_width(), "narrow"), owned.side);
   }
+  std::optional<OwnedGathered> mixed;
+  if (gathered) mixed.emplace(*gathered, out.rows, kAny, out.columns);
   const auto& [start, bias, scaling, residual] = epilogue;
   on(machine).gemm({out, terms.data(), Index(terms.size()), in_bf16, optional(start, out.rows, out.columns, "start"),
                     optional(bias, 1, out.columns, "bias"), make_scaling(scaling, out.rows, out.columns),
-                    optional(residual, out.rows, out.columns, "residual")},
+                    optional(residual, out.rows, out.columns, "residual"), mixed ? &mixed->gathered : nullptr},
                    machine.second);
 }
 
@@ -309,7 +345,8 @@ PYBIND11_MODULE(_C, m) {
         arg("ddown"));
   m.def("output_backward", output_backward, unlocked, arg(), arg(), arg(), arg("dy"), arg("scaled"), arg("dt"),
         arg("dcore"), arg("dup"));
-  m.def("gemm", gemm, unlocked);
+  m.def("shrink", shrink, unlocked);
+  m.def("gemm", gemm, unlocked, arg(), arg(), arg(), arg(), arg(), arg(), arg("gathered") = py::none());
   m.def("add_update", add_update, unlocked);
   m.def("attention_forward", attention_forward, unlocked);
   m.def("attention_backward", attention_backward, unlocked);

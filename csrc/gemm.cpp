@@ -2,6 +2,7 @@
 // call, and runs the rows of the left operands past them. A sum's order depends on neither threads nor cache size.
 #include <unistd.h>
 
+#include "gathered.h"
 #include "pack.h"
 #include "parallel.h"
 
@@ -41,7 +42,8 @@ Index next_cut(const Gemm& g, Index begin, Index end) {
   return end;
 }
 
-void finish(const Gemm& g, Range rows, Range columns, const float* sums, Index stride) {
+void finish(const Gemm& g, Range rows, Range columns, float* sums, Index stride) {
+  if (g.gathered) expand(*g.gathered, rows.begin, rows.end, columns.begin, columns.end, sums, stride);
   const Row bias = row_of(g.bias, 0, columns.begin);
   for (Index row = rows.begin; row < rows.end; ++row, sums += stride) {
     const Row out = row_of(g.out, row, columns.begin), start = row_of(g.start, row, columns.begin);
@@ -266,7 +268,7 @@ class Chunk {
 }  // namespace
 
 void gemm(const Gemm& g, int threads) {
-  Index work = g.out.rows * g.out.columns;
+  Index work = g.out.rows * g.out.columns * (g.gathered ? 1 + g.gathered->depth / 4 : 1);
   for (Index index = 0; index < g.term_count; ++index)
     work += (g.out.rows + kLanes) * g.terms[index].b.rows * g.terms[index].b.columns / kLanes;
   threads = threads_for(work, threads);

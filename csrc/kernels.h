@@ -72,13 +72,57 @@ struct InputBackward {
   float* ddown;
 };
 
+// One adapter's steps at one site of a model, as pyfact/backends/bank.py writes them.
+// A factor is its offset among the adapter's values, or 0 for none.
+// t[:, slot:] = act(x[:, start:] weight^T + bias)
+struct DownRecord {
+  std::int32_t start, span, slot, rank, weight, bias, activation;
+};
+
+// y[:, column:] += t[:, slot:] core weight + bias
+struct UpRecord {
+  std::int32_t column, width, slot, depth, rank, core, weight, bias;
+};
+
+// Always inlined, so that no level shares another's copy of it.
+#define PYFACT_SHARED inline __attribute__((always_inline))
+
+template <class Record>
+struct Records {
+  const std::int32_t *table, *entry;
+  PYFACT_SHARED const Record* begin() const { return reinterpret_cast<const Record*>(table + entry[0]); }
+  PYFACT_SHARED const Record* end() const { return begin() + entry[1]; }
+};
+
+// Shares of the rows that have one adapter.
+struct Run {
+  const std::int32_t* table;
+  const float* values;
+  Index begin, end;
+  PYFACT_SHARED Records<DownRecord> downs(Index site) const { return {table, table + 4 * site}; }
+  PYFACT_SHARED Records<UpRecord> ups(Index site) const { return {table, table + 4 * site + 2}; }
+};
+
+struct Site {
+  Index number, column;
+};
+
+// A mixed batch at sites that read one x. Each site has `depth` columns of t.
+struct Gathered {
+  const Run* runs;
+  Index run_count, rows_per_share;
+  const Site* sites;
+  Index site_count, depth;
+  Matrix t;
+};
+
 // Adds a b to the output's columns from `column` on.
 struct Term {
   Matrix a, b;
   Index column;
 };
 
-// out = residual + scaling * (start + the terms + bias)
+// out = residual + scaling * (start + the terms + the gathered updates + bias)
 struct Gemm {
   Matrix out;
   const Term* terms;
@@ -88,6 +132,7 @@ struct Gemm {
   Matrix bias;
   Scaling scaling;
   Matrix residual;
+  const Gathered* gathered = nullptr;
 };
 
 // Rows are batch x tokens, and columns heads x head width. Only the first `queries` tokens of a sample attend.
@@ -128,6 +173,7 @@ struct Kernels {
   void (*input_forward)(const Prologue&, const Update*, Matrix z, int);
   void (*input_backward)(const Prologue&, const Update*, const InputBackward&, int);
   void (*output_backward)(const Scaling&, const Update*, const OutputBackward&, int);
+  void (*shrink)(const Prologue&, const Gathered&, Matrix z, int);
   void (*gemm)(const Gemm&, int);
   void (*attention_forward)(const Attention&, Matrix out, int);
   void (*attention_backward)(const Attention&, const AttentionBackward&, int);
@@ -140,12 +186,13 @@ struct Kernels {
   void input_forward(const Prologue&, const Update*, Matrix, int);                                           \
   void input_backward(const Prologue&, const Update*, const InputBackward&, int);                            \
   void output_backward(const Scaling&, const Update*, const OutputBackward&, int);                           \
+  void shrink(const Prologue&, const Gathered&, Matrix, int);                                                \
   void gemm(const Gemm&, int);                                                                               \
   void attention_forward(const Attention&, Matrix, int);                                                     \
   void attention_backward(const Attention&, const AttentionBackward&, int);                                  \
   void pfa_forward(const Pfa&, Matrix, int);                                                                 \
   void pfa_backward(const Pfa&, const PfaBackward&, int);                                                    \
-  constexpr Kernels kernels{input_forward,     input_backward,     output_backward, gemm,                    \
+  constexpr Kernels kernels{input_forward,     input_backward,     output_backward, shrink, gemm,            \
                             attention_forward, attention_backward, pfa_forward,     pfa_backward};           \
   }
 

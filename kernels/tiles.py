@@ -78,6 +78,11 @@ def gradient_tiles(dtype: torch.dtype, side: Side, stride: int) -> Tiles:
     return Tiles(32, rank_tile(side.rank), 64 if fast else 32, 4, 3)
 
 
+def gathered_tiles(dtype: torch.dtype, *widths: int) -> Tiles:
+    """Low, as a run may be one token. The way down takes `k` columns at a time, and the way up `n`."""
+    return Tiles(16, 128, 128, 4, 3) if is_half(dtype) and is_aligned(*widths) else Tiles(16, 64, 32, 4, 2)
+
+
 def row_tiles(width: int) -> Tiles:
     """For work on whole rows, without a product."""
     return Tiles(8, 1, min(power_of_two(width), 256 if is_aligned(width) else 64), 4, 1)

@@ -15,6 +15,7 @@ import torch
 from triton.runtime import driver
 
 from pyfact.backends import calls
+from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up
 from pyfact.backends.triton import Triton
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
@@ -128,6 +129,19 @@ def dense_weight(kind: str, rank: int, d: int = 768) -> None:
     Triton("").dense_weight(calls.DenseWeightCall(weight, factor, core, factor, 1.0))
 
 
+def gathered(kind: str, layer: str, d: int = 768, rank: int = 8, samples: int = 2, **options: bool) -> None:
+    """A mixed batch's linear, and a head on the same input."""
+    with precision(kind) as dtype:
+        call = linear_call(dtype, layer, 0, d, samples * ROWS, **options)
+        outputs, inputs = call.weights[0].shape
+        steps = Steps([Down(torch.zeros(rank, inputs))], [Up(torch.zeros(rank, outputs))])
+        banks = [Bank({0: steps}, 1, call.x.device, torch.float32) for _ in range(samples)]
+        mix, columns = Mix(banks, [1] * samples), [band.start for band in calls.side_by_side(call.weights)]
+        Triton("").gathered_linear(call, Gathered(mix, tuple((0, column) for column in columns)))
+        x = torch.empty(samples, inputs, dtype=dtype)
+        Triton("").gathered_head(x.new_empty(samples, rank), x, Gathered(mix, ((0, 0),)))
+
+
 def production(arch: int) -> None:
     """ViT-B, BLIP and a language model's MLP in bf16."""
     for layer in ("qkv", "o", "up", "down"):
@@ -141,6 +155,7 @@ def production(arch: int) -> None:
     for bottleneck in (128, 512):
         adapter("bf16", bottleneck, "relu")
     pfa("bf16", 8)
+    gathered("bf16", "qkv")
 
 
 def other_tiles() -> None:
@@ -166,6 +181,7 @@ def other_tiles() -> None:
     adapter("fp16", 256, "relu")
     pfa("fp32", 40, d=100, projected=True)
     dense_weight("bf16", 24)
+    gathered("fp32", "o", d=100, scaled=True)
 
 
 def wide(arch: int) -> None:
@@ -182,6 +198,8 @@ def wide(arch: int) -> None:
     for kind, count in itertools.product(("fp16", "fp32"), (1, 20)):
         pfa(kind, count, d=101)
     dense_weight("fp32", 128, d=101)
+    for kind, layer, d in itertools.product(DTYPES, ("o", "down"), (101, 768)):
+        gathered(kind, layer, d, scaled=layer == "o")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,15 @@ of shape [..., width]. Weights have any strides and any float dtype; a call's `d
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..numerics import ceil_div, sum_dtype
+
+if TYPE_CHECKING:
+    from .bank import Gathered
 
 T = TypeVar("T")
 Work = Callable[[Sequence[Tensor | None]], list[Tensor]]
@@ -265,9 +268,9 @@ class DenseWeightCall(NamedTuple, Generic[T]):
 class Backend(Protocol):
     """All back ends leave the same state, so a checkpointed block may be recomputed on another one.
 
-    No method changes its arguments. An `addend` is a gradient that x has from elsewhere, to be added to this one.
-    Without `save`, the state need not be filled. A frozen linear without a prologue gets an x of no size in its
-    backward pass.
+    No method changes its arguments unless it says so. An `addend` is a gradient that x has from elsewhere, to be added
+    to this one. Without `save`, the state need not be filled. A frozen linear without a prologue gets an x of no size
+    in its backward pass.
     """
 
     def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
@@ -284,6 +287,15 @@ class Backend(Protocol):
         wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
         """dy comes in pieces that lie side by side."""
+
+    def gathered_linear(self, call: LinearCall[Tensor], gathered: "Gathered") -> Tensor:
+        """A call without an adaptation, in which each row gains the update of its own adapter."""
+
+    def add_gathered(self, y: Tensor, x: Tensor, gathered: "Gathered", dtype: torch.dtype) -> None:
+        """Adds to each row of y its own adapter's update on x. Both are [rows, width]."""
+
+    def gathered_head(self, out: Tensor, x: Tensor, gathered: "Gathered") -> None:
+        """Writes each row's t at the start of its row of `out`, and leaves the rest: a head has no way up."""
 
     def sum_terms(self, groups: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
         """Each group's stacks, summed over their first axis and with each other."""

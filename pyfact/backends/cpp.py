@@ -9,6 +9,7 @@ from torch import Tensor
 from ..numerics import sum_dtype
 from . import extension as c
 from . import processor
+from .bank import Gathered
 from .calls import (
     ACTIVATIONS,
     AdapterCall,
@@ -117,10 +118,30 @@ def _update(call: LinearCall[Tensor], factors: Factors | None, state: LinearStat
     )
 
 
+def _gemm_input(call: LinearCall[Tensor]) -> tuple[Tensor, c.Matrix | None]:
+    """z, and its description if it is yet to be written."""
+    if call.prologue.is_identity and call.x.dtype == call.dtype:
+        return as_rows(call.x), None
+    z = call.x.new_empty((rows_in(call.x), call.weights[0].shape[1]), dtype=call.dtype)
+    return z, matrix(z)
+
+
 def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
     if len(call.biases) == 1 or all(bias is None for bias in call.biases):
         return call.biases[0]
     return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.weights, call.biases, strict=True)])
+
+
+def _gathered(gathered: Gathered, t: Tensor) -> c.Gathered:
+    mix, sites = gathered
+    if not mix.directory.is_cpu or mix.banks[0].values.dtype != torch.float32:
+        raise ValueError("the C++ kernels take adapters in fp32 on the CPU")
+    per_share = mix.rows_per_share(rows_in(t))
+    return c.Gathered(mix.directory.data_ptr(), len(mix.banks), per_share, len(mix.needs), sites, matrix(t))
+
+
+def _narrow_for(gathered: Gathered, x: Tensor) -> Tensor:
+    return x.new_empty((rows_in(x), len(gathered.sites) * gathered.depth), dtype=torch.float32)
 
 
 def _attention(call: AttentionCall[Tensor], mask: Tensor | None) -> c.Attention:
@@ -180,20 +201,21 @@ class Cpp:
         dtype: torch.dtype,
         *,
         low_rank: tuple[c.Matrix, c.Side] | None = None,
+        gathered: c.Gathered | None = None,
         bias: Tensor | None = None,
         scaling: c.Scaling | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """out = residual + scaling * (products + low rank + bias)"""
+        """out = residual + scaling * (products + low rank + gathered updates + bias)"""
         start = None
         if not self.own_gemm[dtype]:
             start, products = _library_product(out, products, dtype), []
-            if out.dtype == dtype and all(extra is None for extra in (low_rank, bias, scaling, residual)):
+            if out.dtype == dtype and all(extra is None for extra in (low_rank, gathered, bias, scaling, residual)):
                 return out
         operands = [(_operand(a), _operand(b), column) for a, b, column in products]
         terms = [(matrix(a), matrix(b), column) for a, b, column in operands]
         epilogue = c.Epilogue(maybe(start), maybe(bias), scaling, maybe(residual))
-        kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16)
+        kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16, gathered)
         return out
 
     def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
@@ -203,23 +225,48 @@ class Cpp:
         x, state, factors = call.x, LinearState.allocate(call), _in_fp32(call)
         if call.adaptation is not None and call.adaptation.noise:
             torch.ge(joined(call.adaptation.noise), call.adaptation.dropout, out=state.keep)
-        update, bands = _update(call, factors, state), side_by_side(call.weights)
-        reads_x = call.prologue.is_identity and x.dtype == call.dtype
-        z = as_rows(x) if reads_x else x.new_empty((rows_in(x), call.weights[0].shape[1]), dtype=call.dtype)
-        if update or not reads_x:
-            kernels.input_forward(
-                self.machine, _prologue(x, call.prologue, state.stats), update, None if reads_x else matrix(z)
-            )
-        y = self.gemm(
-            x.new_empty((*x.shape[:-1], sum(bands[-1])), dtype=call.out_dtype),
+        update, (z, unwritten) = _update(call, factors, state), _gemm_input(call)
+        if update or unwritten:
+            kernels.input_forward(self.machine, _prologue(x, call.prologue, state.stats), update, unwritten)
+        return self._output(call, z, low_rank=(update.h, update.up) if update else None), state
+
+    def _output(
+        self,
+        call: LinearCall[Tensor],
+        z: Tensor,
+        *,
+        low_rank: tuple[c.Matrix, c.Side] | None = None,
+        gathered: c.Gathered | None = None,
+    ) -> Tensor:
+        bands = side_by_side(call.weights)
+        return self.gemm(
+            z.new_empty((*call.x.shape[:-1], sum(bands[-1])), dtype=call.out_dtype),
             [Product(z, weight.T, band.start) for weight, band in zip(call.weights, bands, strict=True)],
             call.dtype,
-            low_rank=(update.h, update.up) if update else None,
+            low_rank=low_rank,
+            gathered=gathered,
             bias=_joined_bias(call),
             scaling=_scaling(call.scaling),
             residual=call.residual,
         )
-        return y, state
+
+    def gathered_linear(self, call: LinearCall[Tensor], gathered: Gathered) -> Tensor:
+        if not gathered.depth:
+            return self.linear(call, False)[0]
+        t, stats, (z, unwritten) = _narrow_for(gathered, call.x), LinearState.allocate(call).stats, _gemm_input(call)
+        described = _gathered(gathered, t)
+        kernels.shrink(self.machine, _prologue(call.x, call.prologue, stats), described, unwritten)
+        return self._output(call, z, gathered=described)
+
+    def add_gathered(self, y: Tensor, x: Tensor, gathered: Gathered, dtype: torch.dtype) -> None:
+        if gathered.depth:
+            t, out, machine = _narrow_for(gathered, x), matrix(y), self.machine
+            described = _gathered(gathered, t)
+            kernels.shrink(machine, _prologue(x, Prologue()), described, None)
+            kernels.gemm(machine, out, [], None, c.Epilogue(start=out), False, described)
+
+    def gathered_head(self, out: Tensor, x: Tensor, gathered: Gathered) -> None:
+        kernels.shrink(self.machine, _prologue(x, Prologue()), _gathered(gathered, out), None)
 
     def linear_backward(
         self,

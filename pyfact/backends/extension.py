@@ -101,6 +101,15 @@ class Epilogue(NamedTuple):
     residual: Matrix | None = None
 
 
+class Gathered(NamedTuple):
+    directory: int  # its address
+    runs: int
+    rows_per_share: int
+    site_limit: int
+    sites: Sequence[tuple[int, int]]
+    t: Matrix
+
+
 class Mask(NamedTuple):
     first: Matrix  # of the first sample and head
     batch_stride: int

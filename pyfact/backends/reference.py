@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .. import reference as formulas
 from ..numerics import sum_dtype
-from . import processor
+from . import gathered_twin, processor
+from .bank import Gathered
 from .calls import (
     Adaptation,
     AdapterCall,
@@ -51,6 +52,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tens
     "quick_gelu": (lambda x: x * torch.sigmoid(1.702 * x), lambda grad, x: aten.silu_backward(grad, 1.702 * x)),
     "silu": (F.silu, aten.silu_backward),
 }
+
+
+def _activate(x: Tensor, activation: str) -> Tensor:
+    return _ACTIVATIONS[activation][0](x)
 
 
 def working_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
@@ -180,6 +185,18 @@ def with_update(y: Tensor, z: Tensor, adaptation: Adaptation[Tensor]) -> tuple[T
     return joined([*pieces, y[..., done:]] if done < y.shape[-1] else pieces), t, h, keep
 
 
+def _frozen_product(call: LinearCall[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+    """z and z weights^T + biases as rows, and a norm's statistics."""
+    z, stats = apply_prologue(call.x, call.prologue)
+    z, layers = as_rows(z).to(dtype), zip(call.weights, call.biases, strict=True)
+    return z, joined([F.linear(z, weight.to(dtype), cast(bias, dtype)) for weight, bias in layers]), stats
+
+
+def _finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
+    y = plus(apply_scaling(y.view(*call.x.shape[:-1], y.shape[1]), call.scaling), call.residual)
+    return y.to(call.out_dtype)
+
+
 def sum_terms(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [summed([stack[0] if len(stack) == 1 else stack.sum(0) for stack in group]) for group in groups]
 
@@ -234,15 +251,25 @@ class Reference:
 
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
         dtype, (t, h, keep, no_stats) = working_dtype(call.dtype, call.x), LinearState.allocate(call)
-        z, stats = apply_prologue(call.x, call.prologue)
-        z = as_rows(z).to(dtype)
-        y = joined([F.linear(z, w.to(dtype), cast(b, dtype)) for w, b in zip(call.weights, call.biases, strict=True)])
+        z, y, stats = _frozen_product(call, dtype)
         if call.adaptation is not None:
             y, t, h, keep = with_update(y, z, call.adaptation)
-        y = plus(apply_scaling(y.view(*call.x.shape[:-1], y.shape[1]), call.scaling), call.residual)
-        return y.to(call.out_dtype), LinearState(
-            t.to(call.dtype), h.to(call.dtype), keep, no_stats if stats is None else stats
-        )
+        state = LinearState(t.to(call.dtype), h.to(call.dtype), keep, no_stats if stats is None else stats)
+        return _finished(call, y), state
+
+    def gathered_linear(self, call: LinearCall[Tensor], gathered: Gathered) -> Tensor:
+        z, y, _ = _frozen_product(call, working_dtype(call.dtype, call.x))
+        self.add_gathered(y, z, gathered, z.dtype)
+        return _finished(call, y)
+
+    def add_gathered(self, y: Tensor, x: Tensor, gathered: Gathered, dtype: torch.dtype) -> None:
+        x = x.to(working_dtype(dtype, x))
+        t = x.new_empty((len(x), len(gathered.sites) * gathered.depth))
+        gathered_twin.shrink(t, x, gathered, _activate)
+        gathered_twin.expand(y, t, gathered)
+
+    def gathered_head(self, out: Tensor, x: Tensor, gathered: Gathered) -> None:
+        gathered_twin.shrink(out, x.to(working_dtype(out.dtype, x)), gathered, _activate)
 
     def linear_backward(
         self,

@@ -19,6 +19,8 @@ KERNELS = {
     "sum_terms_kernel",
     "dense_weight_kernel",
     "bottleneck_kernel",
+    "shrink_kernel",
+    "expand_kernel",
     "pfa_weights_kernel",
     "pfa_weigh_kernel",
     "pfa_scores_backward_kernel",

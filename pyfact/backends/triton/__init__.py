@@ -14,6 +14,7 @@ from ...kernels.primitives import INTERPRETED, dot_precision
 from ...kernels.product import Product
 from ...kernels.sum_terms import sum_terms
 from ...kernels.tiles import Tiles, gemm_candidates
+from ..bank import Gathered
 from ..calls import (
     AdapterCall,
     AdapterGrads,
@@ -28,7 +29,7 @@ from ..calls import (
     Work,
 )
 from ..reference import Reference
-from . import adapter, linear, pfa
+from . import adapter, linear, mixed, pfa
 from .replay import replayed
 
 
@@ -65,6 +66,15 @@ class Triton(Reference):
         wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
         return linear.backward(call, state, dy, addend, wanted, self.fused_tiles)
+
+    def gathered_linear(self, call: LinearCall[Tensor], gathered: Gathered) -> Tensor:
+        return linear.gathered_forward(call, gathered, self.fused_tiles)
+
+    def add_gathered(self, y: Tensor, x: Tensor, gathered: Gathered, dtype: torch.dtype) -> None:
+        mixed.add(y, x, gathered, dtype)
+
+    def gathered_head(self, out: Tensor, x: Tensor, gathered: Gathered) -> None:
+        mixed.head(out, x, gathered)
 
     def norm(self, call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
         return linear.norm(call)

@@ -14,7 +14,9 @@ from ...kernels.project import project
 from ...kernels.prologue_backward import Through
 from ...kernels.tiles import FEW_ROWS, Tiles
 from .. import calls
+from ..bank import Gathered
 from ..calls import LinearCall, LinearGrads, LinearState, NormCall, as_rows, rows_in
+from . import mixed
 from .multiply import multiply
 
 # Our GEMM's tiles for a product with an update, or None if cuBLAS is to run it.
@@ -106,6 +108,13 @@ def forward(call: LinearCall[Tensor], save: bool, strategy: Strategy) -> tuple[T
         return y, state
     y = _multiplied(product, strategy, scaling, call.residual, call.out_dtype)[1]
     return y.view(*call.x.shape[:-1], y.shape[1]), state
+
+
+def gathered_forward(call: LinearCall[Tensor], gathered: Gathered, strategy: Strategy) -> Tensor:
+    product, scaling = _forward_product(call, LinearState.allocate(call)), _scaling(call.scaling)
+    z, y = _multiplied(product, strategy, scaling, call.residual, call.out_dtype)
+    mixed.add(y, z, gathered, call.dtype, scaling, product.tokens)
+    return y.view(*call.x.shape[:-1], y.shape[1])
 
 
 def backward(
