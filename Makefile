@@ -31,6 +31,7 @@ bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks --benchmark-columns=median,rounds $(ARGS)
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.pool
 	$(BIN)/python -m benchmarks.report
 
 report: $(INSTALLED)

@@ -30,6 +30,7 @@ TESTS = {
     "proof": (["tests/kernels/test_production.py"], "tests/kernels/test_production.py"),
     "kernels": (["tests/ops", "tests/kernels"], "tests/ops/test_pfa.py::test_huge_scores"),
     "models": (["tests/models", "tests/integration", "tests/checkpoints"], "tests/models/test_merge.py"),
+    "pool": (["tests/pool"], "tests/pool/test_kernels.py::test_heads_of_unequal_width"),
     "train": (["tests/train"], "tests/train/test_commands.py::test_an_earlier_run_is_kept"),
 }
 BENCHMARKS = {
@@ -38,7 +39,7 @@ BENCHMARKS = {
     "ops": f"not first-look and not {WHOLE_MODELS} and not {SWEEPS}",
     "sweep": SWEEPS,
 }
-PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "train", "ops", "sweep")
+PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "pool", "mixed", "train", "ops", "sweep")
 
 
 def tune(rehearse: bool) -> None:
@@ -56,9 +57,11 @@ def command_for(part: str, out: Path, rehearse: bool) -> list[str]:
     if part in TESTS:
         folders, stand_in = TESTS[part]
         return [*PYTEST, *RUNNABLE, *([stand_in] if rehearse else ["-n", "auto", "--maxprocesses", "8", *folders])]
+    timed = [f"--results={out / 'benchmarks' / 'results'}", *["--tiny"] * rehearse]
     if part in BENCHMARKS:
-        results = f"--results={out / 'benchmarks' / 'results'}"
-        return [*PYTEST, "benchmarks", "-k", BENCHMARKS[part], results, *["--tiny"] * rehearse]
+        return [*PYTEST, "benchmarks", "-k", BENCHMARKS[part], *timed]
+    if part == "mixed":
+        return [sys.executable, "-m", "benchmarks.pool", *timed]
     return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({rehearse})"]
 
 

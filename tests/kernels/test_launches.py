@@ -102,7 +102,7 @@ def test_one_token_is_one_launch_on_triton(kernels_launched):
 @pytest.mark.compiles
 def test_make_gpu_rehearsal(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--out", tmp_path]
-    command += ["--parts", "proof", "first", "tune"]  # one of each kind; all nine take four minutes
+    command += ["--parts", "proof", "first", "tune"]  # one of each kind; all of them take minutes
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(tuning.read_table(tmp_path / "kernels" / "tuned" / "interpreter.json")) == 8

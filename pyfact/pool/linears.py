@@ -1,0 +1,94 @@
+"""A linear of a pool's model: each sample's own head in its place, or each sample's own update on top of it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import checks
+from ..backends.bank import Gathered
+from ..nn.frozen import is_conv1d, shape_of, stored_weight, weight_of
+from . import reads
+from .batch import Batch, Split, current
+from .rows import Place
+
+
+class Linear:
+    """It has two sites. It stands in for the layer only once some adapter needs it, and then stays."""
+
+    def __init__(self, layer: nn.Module, place: Place, update_site: int, head_site: int) -> None:
+        self.layer, self.place, self.update_site, self.head_site = layer, place, update_site, head_site
+        self.own_forward = layer.forward
+        self.has_updates = self.has_heads = False
+
+    def open(self, *, head: bool) -> None:
+        if not (self.has_updates or self.has_heads):
+            self.own_forward = self.layer.forward
+            reads.intercept(self.layer, self)
+            if not isinstance(self.layer, nn.MultiheadAttention):  # which reads its weight
+                vars(self.layer)["forward"] = self.forward
+        self.has_heads, self.has_updates = self.has_heads or head, self.has_updates or not head
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        batch = current.get()
+        if batch is None:
+            return self.own_forward(*args, **kwargs)
+
+        def plain() -> Tensor:
+            outer, batch.running = batch.running, self
+            y = self.own_forward(*args, **kwargs)
+            batch.running = outer
+            return y
+
+        return self._served(batch, args[0] if args else next(iter(kwargs.values())), plain)
+
+    def linear(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if batch.uses(self.head_site):  # the parent has chosen the bias
+            return F.linear(x, self.read(batch, "weight"), bias)
+        return self._served(batch, x, functools.partial(F.linear, x, weight, bias))
+
+    def _served(self, batch: Batch, x: Tensor, plain: Callable[[], Tensor]) -> Tensor:
+        if not x.numel():
+            return plain()
+        split = batch.split(self.place, x.shape, batch.uses(self.update_site, self.head_site))
+        rows = split.rows(x)
+        y = self._heads(batch, split, rows, plain) if self.has_heads else split.rows(plain())
+        if self.has_updates:
+            batch.backend(x, y.dtype).add_gathered(y, rows, Gathered(split.mix, ((self.update_site, 0),)), y.dtype)
+        return split.restored(batch.probed(y, split), x)
+
+    def _heads(self, batch: Batch, split: Split, rows: Tensor, plain: Callable[[], Tensor]) -> Tensor:
+        classes, own_classes = split.depths[:, self.head_site], shape_of(self.layer)[0]
+        batch.rows.inputs.check_classes(self.place, own_classes, classes[classes > 0].tolist())
+        if not classes.any():
+            y = split.rows(plain())
+        elif classes.all():
+            y = rows.new_full((len(rows), int(classes.max())), -torch.inf, dtype=checks.autocast_dtype(rows))
+        else:
+            y = F.pad(split.rows(plain()), (0, max(int(classes.max()) - own_classes, 0)), value=-torch.inf)
+            has_head = torch.from_numpy(classes > 0).to(y.device)
+            y.view(len(classes), -1).masked_fill_(has_head[:, None], -torch.inf)
+        batch.backend(rows, y.dtype).gathered_head(y, rows, Gathered(split.mix, ((self.head_site, 0),)))
+        return y
+
+    def changes(self, batch: Batch, name: str) -> bool:
+        return batch.uses(self.head_site) or (name in ("weight", "in_proj_weight") and batch.uses(self.update_site))
+
+    def read(self, batch: Batch, name: str) -> Tensor:
+        if not batch.is_uniform:
+            self.place.refuse(f"another module computes with its {name}, which cannot differ from row to row")
+        bank, stored = batch.entries[0].bank, stored_weight(self.layer)
+        assert stored is not None
+        if batch.uses(self.head_site):
+            first, classes = bank.records(self.head_site)[0][0], bank.needs[self.head_site][1]
+            own = bank.factor(first.bias, classes) if name == "bias" else bank.factor(first.weight, classes, first.span)
+            return own.to(stored.dtype)
+        # The update on the identity is the transposed update of the weight.
+        weight = weight_of(self.layer)
+        merged = weight.T.to(bank.values.dtype, copy=True, memory_format=torch.contiguous_format)
+        identity = torch.eye(len(merged), dtype=merged.dtype, device=merged.device)
+        gathered = Gathered(batch.whole.mix, ((self.update_site, 0),))
+        batch.backend(merged, merged.dtype).add_gathered(merged, identity, gathered, merged.dtype)
+        return (merged if is_conv1d(self.layer) else merged.T.contiguous()).to(weight.dtype)
