@@ -111,7 +111,7 @@ class KeyValueSite:
         return output + self.adapter(inputs[0]) if self.switch.on else output
 
 
-def _layout(block: Block) -> PreNorm | BesideMlp | str | None:
+def layout_for(block: Block) -> PreNorm | BesideMlp | str | None:
     layout = block.family.layout
     if layout == "bert" and hasattr(block.module, "crossattention"):
         return None
@@ -144,7 +144,7 @@ class UniAdapterPlacement:
     """Making one gives the holder its adapters and checks everything. Only `attach` changes the model."""
 
     def __init__(self, holder: Holder, config: UniAdapterConfig, blocks: Sequence[Block]) -> None:
-        layouts = [(block, _layout(block)) for block in blocks]
+        layouts = [(block, layout_for(block)) for block in blocks]
         self.holder, self.config = holder, config
         self.blocks = [block for block, layout in layouts if layout is not None]
         self.left_out = [block for block, layout in layouts if layout is None]
