@@ -14,12 +14,15 @@ from .models.layouts import PreNorm
 from .models.lifecycle import apply, disable_adapter, remove_adapter
 from .models.merging import merge
 from .models.video import VideoBlip, VideoOutput
+from .pool import AdapterPool, MixError
 
 __all__ = [
     "AdapterError",
+    "AdapterPool",
     "BackendUnavailable",
     "FacTConfig",
     "Family",
+    "MixError",
     "PreNorm",
     "UniAdapterConfig",
     "VideoBlip",

@@ -69,16 +69,17 @@ class UpRecord(NamedTuple):
     bias: int
 
 
-def steps_of(updates: Sequence[Update[Tensor]], bands: Sequence[Band], in_features: int, scale: float) -> Steps:
-    """A format's updates: one for all the bands, or one for each of their blocks."""
+def steps_of(
+    updates: Sequence[Update[Tensor]], shares: Sequence[Sequence[Band]], in_features: int, scale: float
+) -> Steps:
+    """A format's updates, each with the bands of the output that it covers."""
     downs, ups, slot = [], [], 0
-    targets = blocks_of(bands, updates[0].up.shape[-2])
-    for index, (down, cores, up) in enumerate(updates):
+    for (down, cores, up), bands in zip(updates, shares, strict=True):
         first, rank, core = slot, up.shape[-1], scale * joined(cores, 0).flatten(1, 2) if cores else None
         for a, (start, span) in enumerate(blocks_of([Band(0, in_features)], down.shape[-2])):
             downs.append(Down((down if down.dim() == 2 else down[a])[:span].T, start, slot))
             slot += down.shape[-1]
-        for b, (column, width) in enumerate(targets if len(updates) == 1 else targets[index : index + 1]):
+        for b, (column, width) in enumerate(blocks_of(bands, up.shape[-2])):
             weight = (up if up.dim() == 2 else up[b])[:width].T
             ups.append(
                 Up(scale * weight, column, first + b * rank) if core is None else Up(weight, column, first, core[b])

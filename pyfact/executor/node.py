@@ -18,12 +18,12 @@ Direction = Callable[..., list[Tensor]]  # a method of Schedule
 _library = torch.library.Library("pyfact", "DEF")
 
 
-def _as_given(device: torch.device, real: bool, work: Callable[[], Result]) -> Result:
+def as_given(device: torch.device, real: bool, work: Callable[[], Result]) -> Result:
     """Kernels run on the tensors' own device, in the dtypes that the plan names."""
     kind = device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return _as_given(device, real, work)
+            return as_given(device, real, work)
     if real and kind == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return work()
@@ -47,7 +47,7 @@ def _run(schedule: Schedule, direction: Direction, arguments: Sequence[Tensor | 
         backend.run, (schedule, direction), functools.partial(direction, schedule, backend), arguments
     )
     with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-        return _unshared(_as_given(arguments[0].device, real, work), arguments)
+        return _unshared(as_given(arguments[0].device, real, work), arguments)
 
 
 def _forward(text: str, inputs: Sequence[Tensor], *, real: bool) -> list[Tensor]:
@@ -125,7 +125,7 @@ def _differentiable_grads(
         outputs, grads = zip(*pairs, strict=True)
         return torch.autograd.grad(outputs, targets, grads, create_graph=True, materialize_grads=True)
 
-    return _as_given(saved[0].device, True, differentiate)
+    return as_given(saved[0].device, True, differentiate)
 
 
 class _Context(Protocol):

@@ -15,6 +15,8 @@ from ..backends.bank import Bank, Mix
 from ..backends.calls import Backend
 from .rows import Layout, Place, Rows
 
+OP = "the gathered kernels"
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Entry:
@@ -85,11 +87,14 @@ class Batch:
             self.splits[layout] = Split(self.entries, layout)
         return self.splits[layout]
 
-    def backend(self, x: Tensor, dtype: torch.dtype) -> Backend:
+    def backend_name(self, x: Tensor, dtype: torch.dtype) -> str:
         held = self.whole.mix.directory.device
         if x.device != held:
             raise ValueError(f"a layer's input is on {x.device}, but the pool was made for a model on {held}")
-        return backends.load(backends.choose("the gathered kernels", None, x.device, dtype))
+        return backends.choose(OP, None, x.device, dtype)
+
+    def backend(self, x: Tensor, dtype: torch.dtype) -> Backend:
+        return backends.load(self.backend_name(x, dtype))
 
     def probed(self, y: Tensor, split: Split) -> Tensor:
         """y is contiguous, with each sample's rows together."""

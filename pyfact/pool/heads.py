@@ -3,8 +3,6 @@
 Their tensors are stacked, a copy for each sample, and the module runs once under `vmap`.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,9 +16,9 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Those that it saves, without its children's."""
+    """Without its children's."""
     both = {**dict(module._parameters.items()), **dict(module._buffers.items())}
-    return {name: t for name, t in both.items() if t is not None and name not in module._non_persistent_buffers_set}
+    return {name: t for name, t in both.items() if t is not None}
 
 
 def joined_path(*steps: str) -> str:
@@ -57,15 +55,11 @@ class Owner:
 
 
 class Part:
-    """Stands in for a module of which some adapters have a version of their own."""
+    """Stands in for a childless module of which some adapters have a version of their own."""
 
-    def __init__(self, module: nn.Module, place: Place, sites_inside: Sequence[int]) -> None:
-        self.module, self.place, self.sites_inside, self.own_forward = module, place, sites_inside, module.forward
-        self.tensors = {
-            joined_path(path, name): tensor
-            for path, inner in module.named_modules(remove_duplicate=False)
-            for name, tensor in own_tensors(inner).items()
-        }
+    def __init__(self, module: nn.Module, place: Place, update_site: int | None) -> None:
+        self.module, self.place, self.own_forward, self.tensors = module, place, module.forward, own_tensors(module)
+        self.sites_inside = () if update_site is None else (update_site,)
         vars(module)["forward"] = self.forward
 
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -75,7 +69,7 @@ class Part:
         if batch is None or not paths:
             return self.own_forward(*args, **kwargs)
         if batch.uses(*self.sites_inside):
-            self.place.refuse("one adapter replaces it, and another changes a linear in it")
+            self.place.refuse("it has both an update and tensors of its own, and its class is no plain linear")
         if batch.is_uniform:
             own = {name: batch.entries[0].tensors[path] for name, path in paths.items()}
             return with_tensors(self.module, own).forward(*args, **kwargs)

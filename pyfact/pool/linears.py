@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..backends.bank import Gathered
-from ..nn.frozen import is_conv1d, shape_of, stored_weight, weight_of
+from ..nn.frozen import FrozenWeight, is_conv1d, shape_of, weight_of
+from ..numerics import sum_dtype
 from . import reads
 from .batch import Batch, Split, current
+from .heads import joined_path, own_tensors, stacked
 from .rows import Place
 
 
@@ -21,15 +24,18 @@ class Linear:
     def __init__(self, layer: nn.Module, place: Place, update_site: int, head_site: int) -> None:
         self.layer, self.place, self.update_site, self.head_site = layer, place, update_site, head_site
         self.own_forward = layer.forward
-        self.has_updates = self.has_heads = False
+        self.has_updates = self.has_heads = self.has_biases = False
+        frozen = FrozenWeight(layer)
+        self.weight_name, self.bias_name = frozen.weight_name, frozen.bias_name
+        self.bias_path = joined_path(place.path, self.bias_name)
 
-    def open(self, *, head: bool) -> None:
-        if not (self.has_updates or self.has_heads):
+    def open(self, need: Literal["has_updates", "has_heads", "has_biases"]) -> None:
+        if not (self.has_updates or self.has_heads or self.has_biases):
             self.own_forward = self.layer.forward
             reads.intercept(self.layer, self)
             if not isinstance(self.layer, nn.MultiheadAttention):  # which reads its weight
                 vars(self.layer)["forward"] = self.forward
-        self.has_heads, self.has_updates = self.has_heads or head, self.has_updates or not head
+        setattr(self, need, True)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         batch = current.get()
@@ -45,16 +51,25 @@ class Linear:
         return self._served(batch, args[0] if args else next(iter(kwargs.values())), plain)
 
     def linear(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if batch.uses(self.head_site):  # the parent has chosen the bias
-            return F.linear(x, self.read(batch, "weight"), bias)
+        """For a parent that passes the layer's weight to `F.linear`, with the layer's bias or with another."""
+        own_bias = own_tensors(self.layer).get(self.bias_name)
+        if (bias.own if isinstance(bias, reads.Deferred) else bias) is own_bias:
+            return self._served(batch, x, functools.partial(F.linear, x, weight, own_bias))
+        if batch.uses(self.head_site) or self.bias_path in batch.changed:
+            return F.linear(x, self.read(batch, self.weight_name), bias)
         return self._served(batch, x, functools.partial(F.linear, x, weight, bias))
 
     def _served(self, batch: Batch, x: Tensor, plain: Callable[[], Tensor]) -> Tensor:
         if not x.numel():
             return plain()
-        split = batch.split(self.place, x.shape, batch.uses(self.update_site, self.head_site))
+        shifts = self.bias_path in batch.changed
+        split = batch.split(self.place, x.shape, shifts or batch.uses(self.update_site, self.head_site))
         rows = split.rows(x)
         y = self._heads(batch, split, rows, plain) if self.has_heads else split.rows(plain())
+        if shifts:
+            own = own_tensors(self.layer)[self.bias_name]
+            shift = stacked(split, self.bias_path, own).to(sum_dtype(own.dtype)) - own
+            y.view(len(shift), -1, y.shape[1])[..., : len(own)] += shift[:, None]
         if self.has_updates:
             batch.backend(x, y.dtype).add_gathered(y, rows, Gathered(split.mix, ((self.update_site, 0),)), y.dtype)
         return split.restored(batch.probed(y, split), x)
@@ -74,19 +89,20 @@ class Linear:
         return y
 
     def changes(self, batch: Batch, name: str) -> bool:
-        return batch.uses(self.head_site) or (name in ("weight", "in_proj_weight") and batch.uses(self.update_site))
+        if name == self.weight_name:
+            return self.bias_path in batch.changed or batch.uses(self.head_site, self.update_site)
+        return name == self.bias_name and batch.uses(self.head_site)
 
     def read(self, batch: Batch, name: str) -> Tensor:
         if not batch.is_uniform:
             self.place.refuse(f"another module computes with its {name}, which cannot differ from row to row")
-        bank, stored = batch.entries[0].bank, stored_weight(self.layer)
-        assert stored is not None
+        bank, weight = batch.entries[0].bank, weight_of(self.layer)
         if batch.uses(self.head_site):
             first, classes = bank.records(self.head_site)[0][0], bank.needs[self.head_site][1]
-            own = bank.factor(first.bias, classes) if name == "bias" else bank.factor(first.weight, classes, first.span)
-            return own.to(stored.dtype)
+            if name == self.bias_name:
+                return bank.factor(first.bias, classes).to(weight.dtype)
+            weight = bank.factor(first.weight, classes, first.span).to(weight.dtype)
         # The update on the identity is the transposed update of the weight.
-        weight = weight_of(self.layer)
         merged = weight.T.to(bank.values.dtype, copy=True, memory_format=torch.contiguous_format)
         identity = torch.eye(len(merged), dtype=merged.dtype, device=merged.device)
         gathered = Gathered(batch.whole.mix, ((self.update_site, 0),))

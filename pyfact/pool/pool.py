@@ -6,12 +6,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoints.adapter import read_any
 from ..checkpoints.fitting import Backbone
 from ..checkpoints.format import AdapterError
+from ..models import heads as head_tools
+from ..models.blocks.fused import Outcome, listener
+from ..models.family import RULES
+from ..models.head_search import find_heads
 from ..models.holder import find_holder, unwrap
+from ..models.lifecycle import blocks_to_adapt
+from ..nn import quantised
 from . import outputs, probe
 from .batch import Batch, Entry, Split
 from .rows import Inputs, Layout, MixError, Rows, placeholders_of
@@ -27,30 +33,49 @@ def _keeps_state(module: nn.Module) -> bool:
     return hasattr(module, "rope_deltas") or "dynamic" in rope or "longrope" in rope
 
 
+def _check_model(model: nn.Module) -> None:
+    if find_holder(model):
+        raise ValueError("a pool takes a plain model, and this one has an adapter: call pyfact.remove_adapter first")
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if len(devices) > 1 or "meta" in devices:
+        raise ValueError(f"a pool needs all the weights on one device, and these are on {', '.join(sorted(devices))}")
+
+
+def _trained_in_place(model: nn.Module) -> list[Tensor]:
+    """The head's tensors, which `apply` and `load_adapter` on the same model would overwrite."""
+    heads = head_tools.heads_at(model, find_heads(model, blocks_to_adapt(model), None, RULES))
+    dense = {name: head for name, head in heads.items() if not head_tools.quantised_layers(head)}
+    return list(head_tools.head_tensors(dense).values())
+
+
 class AdapterPool:
     """Serves many adapters from one backbone, with any of them in each row of a batch. It is for inference.
 
-    The pool shares the model's tensors and leaves the model as it is. Put that on its device and in its dtype first.
-    Any method may be called from several threads at once.
+    The pool shares the backbone's tensors and leaves the model as it is. Put that on its device and in its dtype
+    first. Any method may be called from several threads at once.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if find_holder(model):
-            raise ValueError("a pool takes a plain model, and this one has an adapter: call pyfact.remove_adapter first")
+        _check_model(model := unwrap(model))
         # Adapters are fitted to one twin, which stays plain, and run in the other.
-        self._backbone, self._model = Backbone(twin_of(unwrap(model))), twin_of(unwrap(model))
+        self._backbone = Backbone(twin_of(model, _trained_in_place(model)))
+        self._model = twin_of(self._backbone.model)
         self._sites, self._placeholders = Sites(self._backbone, self._model), placeholders_of(self._model)
         self._nobody = Split([self._sites.plain], Layout((1,)))
         self._entries: dict[str, Entry] = {}
-        self._lock = threading.Lock()
-        self._turn = threading.RLock() if any(map(_keeps_state, self._model.modules())) else nullcontext()
+        self._lock, turn = threading.Lock(), threading.RLock()
+        # bitsandbytes rearranges a weight in place when it is first used, and again when it is read.
+        self._load_turn = turn if any(map(quantised.is_bitsandbytes, model.parameters())) else nullcontext()
+        self._turn = turn if any(map(_keeps_state, model.modules())) else self._load_turn
         probe.prepare(self._model)
 
     def load(self, name: str, source: str | os.PathLike[str], *, check_base: bool = True) -> None:
         """Loads what `load_adapter` would, in place of any adapter of that name. A failure changes nothing."""
         if not isinstance(name, str):
             raise TypeError(f"an adapter's name must be a string, not {type(name).__name__}")
-        fitted = self._backbone.fit(read_any(source), source, check_base)
+        stored = read_any(source)
+        with self._load_turn:
+            fitted = self._backbone.fit(stored, source, check_base)
         try:
             entry, openings = self._sites.entry_for(fitted)
         except ValueError as error:
@@ -105,6 +130,22 @@ class AdapterPool:
     def call(self, method: str, /, *args: object, adapter_names: Names, **kwargs: object) -> Any:
         """Any other method of the model, such as "get_image_features"."""
         return self._run(method, args, kwargs, adapter_names)
+
+    def why_unfused(self, *args: object, adapter_names: Names, **kwargs: object) -> dict[str, str]:
+        """Runs this batch, and gives the reason for each block that did not run fused, by its path."""
+        outcomes: dict[nn.Module, list[Outcome]] = {}
+        listener.outcomes = outcomes
+        try:
+            self(*args, adapter_names=adapter_names, **kwargs)
+        finally:
+            listener.outcomes = None
+        unseen = [Outcome(None, "the kernels know no layout for it, or these inputs do not reach it")]
+        return {
+            block.path: outcome.reason
+            for block in self._sites.blocks
+            for outcome in outcomes.get(block.module, unseen)
+            if outcome.reason
+        }
 
     def _entries_for(self, names: Names, inputs: Inputs) -> list[Entry]:
         if names is None or isinstance(names, str):

@@ -1,7 +1,7 @@
 """Copies of a model's modules that share its tensors, so that a pool changes nothing in the model that it was given."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -13,18 +13,34 @@ def _shell(module: Model) -> Model:
     """Its attributes are the module's own objects, but its dicts of tensors, children and hooks are new."""
     shell = object.__new__(type(module))
     vars(shell).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(module).items()})
+    vars(shell).pop("_compiled_call_impl", None)  # it would call the original
     return shell
 
 
-def twin_of(model: Model) -> Model:
-    """In eval mode. A leaf is not copied deeply, as a quantised one keeps part of its weight in other objects."""
+def twin_of(model: Model, private: Iterable[Tensor] = ()) -> Model:
+    """In eval mode, with the same hooks, and with copies of only the `private` tensors.
+
+    A leaf is not copied deeply, as a quantised one keeps part of its weight in other objects.
+    """
     kept: dict[int, object] = {}
     for module in model.modules():
         shared = [*module._parameters.values(), *module._buffers.values(), vars(module).get("generation_config")]
+        shared += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         kept |= {id(value): value for value in shared}
+    kept |= {id(tensor): copy.deepcopy(tensor) for tensor in private}
+    for module in model.modules():
         if not module._modules:
-            kept[id(module)] = _shell(module)
-    return copy.deepcopy(model, kept).eval()
+            shell = kept[id(module)] = _shell(module)
+            for kind in ("_parameters", "_buffers"):
+                vars(shell)[kind] = {name: kept[id(tensor)] for name, tensor in vars(module)[kind].items()}
+    twin = copy.deepcopy(model, kept).eval()
+    for (path, module), copied in zip(model.named_modules(), twin.modules(), strict=True):
+        if module._modules and "forward" in vars(module) and vars(module)["forward"] is vars(copied)["forward"]:
+            raise ValueError(
+                f"{path or 'the model'} has been given a function as its forward, which would pass the pool's adapters "
+                "by: make it a bound method"
+            )
+    return twin
 
 
 def with_tensors(module: Model, tensors: Mapping[str, Tensor], prefix: str = "") -> Model:

@@ -8,6 +8,7 @@ from pyfact import backends
 from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up, steps_of
 from pyfact.backends.calls import Band, LinearCall, Norm, Prologue, Scaling, Update
 from pyfact.formats import FORMATS
+from pyfact.ops.factored import bands_of_each
 from tests import oracle
 from tests.oracle import CPU_LEVELS, TOLERANCE, assert_near, device_for, random
 
@@ -22,12 +23,13 @@ def fact(kind, rank, outputs, inputs, block):
     factors = {name: t for name, t in factors.items() if name not in ("x", "weight", "bias")}
     exact = {name: t.double() for name, t in factors.items()}
     dense = oracle.dense_weight(torch.zeros(outputs, inputs).double(), **exact, scale=0.5)
-    return steps_of(FORMATS[kind].updates([factors]), [Band(0, outputs)], inputs, 0.5), lambda z: z @ dense.T
+    own = FORMATS[kind].updates([factors])
+    return steps_of(own, bands_of_each(own, [Band(0, outputs)]), inputs, 0.5), lambda z: z @ dense.T
 
 
 def lora(rank, outputs, inputs):
     down, up = random(inputs, rank, fan_in=inputs), random(outputs, rank, fan_in=rank)
-    steps = steps_of([Update(down, (), up)], [Band(0, outputs)], inputs, 2.0)
+    steps = steps_of([Update(down, (), up)], [[Band(0, outputs)]], inputs, 2.0)
     return steps, lambda z: 2 * z @ down.double() @ up.double().T
 
 
@@ -145,7 +147,7 @@ def test_a_nan_stays_in_its_rows(backend, spoilt):
 
 def test_a_shared_factor_is_stored_once():
     u, v = random(64, 8), random(64, 8)
-    steps = {site: steps_of([Update(u, (random(1, 1, 8, 8),), v)], [Band(0, 64)], 64, 1.0) for site in range(10)}
+    steps = {site: steps_of([Update(u, (random(1, 1, 8, 8),), v)], [[Band(0, 64)]], 64, 1.0) for site in range(10)}
     assert Bank(steps, 10, torch.device("cpu"), torch.float32).values.numel() <= 2 * 64 * 8 + 10 * 64 + 32
 
 

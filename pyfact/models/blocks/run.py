@@ -102,15 +102,20 @@ class BlockRun:
         self.kept, self.is_cut, self.torch_attends = kept, False, torch_attends
 
     def __call__(self, sublayers: Sequence[Sublayer], call: BlockCall, branches: Sequence[Branch] = ()) -> Tensor:
+        stream, mlp_input, query = self.streams(sublayers, call)
+        for branch in branches:
+            stream = self._branch(branch, query if branch.reads_query else mlp_input, stream)
+        return self.program.finish(stream.value)
+
+    def streams(self, sublayers: Sequence[Sublayer], call: BlockCall) -> tuple[Flow, Flow, Flow]:
+        """The output without branches, and what they may read: the MLP's input and the cross-attention's."""
         stream = query = mlp_input = _flow(call.hidden)
         for sublayer in sublayers:
             is_cross = isinstance(sublayer.mixer, Attention) and sublayer.mixer.cross
             if not is_cross or call.states is not None:
                 query, mlp_input = stream if is_cross else query, stream
                 stream = self._sublayer(sublayer, stream, call)
-        for branch in branches:
-            stream = self._branch(branch, query if branch.reads_query else mlp_input, stream)
-        return self.program.finish(stream.value)
+        return stream, mlp_input, query
 
     def _sublayer(self, sublayer: Sublayer, stream: Flow, call: BlockCall) -> Flow:
         mixer, before = sublayer.mixer, Before(sublayer.norm_before)
@@ -234,8 +239,11 @@ class BlockRun:
             scaling,
             None if joined is None else joined.value,
         )
-        result = Flow(self.program.add(call), dtype, x.lead)
+        result = Flow(self._add_linear(call, weights), dtype, x.lead)
         return result if joins else self._join(result, after, residual)
+
+    def _add_linear(self, call: LinearCall[Value], weights: Sequence[FrozenWeight]) -> Value:
+        return self.program.add(call)
 
     def _cut(self, mask: Tensor) -> Tensor:
         return mask[:, : self.kept] if self.is_cut else mask

@@ -1,0 +1,51 @@
+"""Row i of a mixed batch is what the model gives with adapter i alone, on every kind of model."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+import pyfact
+from pyfact import FacTConfig, UniAdapterConfig
+from tests import architectures, zoo
+from tests.oracle import device_for
+from tests.pool import mixes
+from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save, save_kinds
+
+NAMES = ["tt", None, "uniadapter", "lora", "matrix_batch", "tucker", "tt"]
+
+
+def check(plain, folders, names, inputs, read, **options):
+    expected = expected_rows(plain, folders, names, lambda model: read(model(**inputs)))
+    pool = pool_of(plain, folders)
+    assert_rows(read(pool(**inputs, adapter_names=names)), expected, **options)
+    return pool
+
+
+@pytest.mark.filterwarnings("ignore:UniAdapter has no place")
+@pytest.mark.parametrize("name", architectures.ALL)
+def test_architectures(name, tmp_path):
+    plain, read = architectures.build(name), functools.partial(architectures.read, name)
+    check(plain, save_kinds(plain, tmp_path), NAMES, architectures.inputs(name, len(NAMES)), read)
+
+
+def zoo_call(name, batch):
+    pixels, ids, mask = zoo.inputs(batch)
+    text = {"input_ids": ids, "attention_mask": mask}
+    if name in ("bert", "roberta"):
+        return text, lambda output: output.logits
+    if name in ("clip", "siglip"):
+        return text | {"pixel_values": pixels}, lambda output: torch.cat([output.image_embeds, output.text_embeds], 1)
+    if name.startswith("blip"):
+        return text | {"pixel_values": pixels}, lambda output: output["itm_score" if "retrieval" in name else "logits"]
+    if name.startswith(("timm", "torchvision")):
+        return {"x": pixels}, lambda output: output
+    return {"pixel_values": pixels}, lambda output: output.logits
+
+
+@pytest.mark.filterwarnings("ignore:logits_per_image is NaN")
+@pytest.mark.parametrize("name", [name for name in zoo.BUILDERS if name != "blip_vqa"])
+def test_families(name, tmp_path):
+    plain = zoo.build(name)
+    check(plain, save_kinds(plain, tmp_path), NAMES, *zoo_call(name, len(NAMES)))
