@@ -62,7 +62,9 @@ class MixedBlock(FusedBlock):
         split = call if isinstance(call, str) or batch is None else self._split(batch, call)
         if not isinstance(split, Split):
             self._note(None, str(split))
-            return branches.unfused(*args, **kwargs) if branches else type(self.host).forward(self.host, *args, **kwargs)
+            return (
+                branches.unfused(*args, **kwargs) if branches else type(self.host).forward(self.host, *args, **kwargs)
+            )
 
         assert batch is not None and isinstance(call, BlockCall) and not isinstance(self.description, str)
         sublayers, device = self.description.sublayers, call.hidden.device

@@ -80,7 +80,9 @@ class MixedBranches(Site):
             for branch in site.branches(crosses):
                 adapter = branch.adapter
                 norm = adapter.cross_norm if branch.modality == "cross" else None
-                kinds.append(kind := Kind(crosses, branch.reads_query, adapter.input_norm is not None, norm is not None))
+                kinds.append(
+                    kind := Kind(crosses, branch.reads_query, adapter.input_norm is not None, norm is not None)
+                )
                 steps[self.sites[kind]] = _steps(branch, kind)
                 if norm is not None:
                     tensors |= {self._norm_path(kind, name): adapter.scale * norm[name] for name in ("weight", "bias")}
@@ -103,10 +105,15 @@ class MixedBranches(Site):
         y, dtype = split.rows(stream).clone(), checks.autocast_dtype(stream) or stream.dtype
         for kind in kinds:
             x = split.rows(query if kind.reads_query and query is not None else mlp_input)
-            target, gathered = torch.zeros_like(y) if kind.norms_output else y, Gathered(split.mix, ((self.sites[kind], 0),))
+            target, gathered = (
+                torch.zeros_like(y) if kind.norms_output else y,
+                Gathered(split.mix, ((self.sites[kind], 0),)),
+            )
             batch.backend(y, dtype).add_gathered(target, _normalized(x) if kind.norms_input else x, gathered, dtype)
             if kind.norms_output:
                 zeros = y.new_zeros(y.shape[1], dtype=split.mix.banks[0].values.dtype)
-                gain, offset = (stacked(split, self._norm_path(kind, name), zeros)[:, None] for name in ("weight", "bias"))
+                gain, offset = (
+                    stacked(split, self._norm_path(kind, name), zeros)[:, None] for name in ("weight", "bias")
+                )
                 y += torch.addcmul(offset, _normalized(target).view(len(gain), -1, y.shape[1]), gain).view_as(y)
         return split.restored(batch.probed(y, split), stream)

@@ -93,7 +93,9 @@ class Part:
         stacks = {name: stacked(split, path, self.tensors[name]) for name, path in paths.items()}
         output = torch.vmap(one_share)(stacks, mapped)
         if isinstance(self.module, CONVOLUTIONS) and "weight" in paths:
-            self._note_classes(batch, [len(o.tensors.get(paths["weight"], self.tensors["weight"])) for o in split.owners])
+            self._note_classes(
+                batch, [len(o.tensors.get(paths["weight"], self.tensors["weight"])) for o in split.owners]
+            )
         return tree_map_only(Tensor, lambda y: batch.probed(y.flatten(0, 1).contiguous(), split), output)
 
     def _embedded(self, split: Split, ids: Tensor) -> Tensor:

@@ -151,7 +151,9 @@ class AdapterPool:
         if names is None or isinstance(names, str):
             names = [names]
         elif not isinstance(names, Sequence):
-            raise TypeError(f"adapter_names must be a list with a name or None for each row, not {type(names).__name__}")
+            raise TypeError(
+                f"adapter_names must be a list with a name or None for each row, not {type(names).__name__}"
+            )
         elif not names or (inputs.sizes and len(names) not in inputs.sizes):
             rows = " or ".join(map(str, sorted(inputs.sizes))) or "at least 1"
             raise ValueError(f"adapter_names has {len(names)} entries, for a batch of {rows}")

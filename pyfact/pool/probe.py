@@ -67,7 +67,9 @@ def confirm(run: Run, first: Batch, kwargs: Mapping[str, object]) -> bool:
         # A wrong layout may spare what a classifier reads of the first sample, or of the last, but not of both.
         if all(index in _clean_samples(run, again(flipped, index), kwargs) for index in {clean[0], clean[-1]}):
             # A doubt that came only with a later token is about a layer whose first axis has just been the batch.
-            for (place, is_packed), tokens_first in (dict.fromkeys(guessed.doubts, False) | baseline.rows.doubts).items():
+            for (place, is_packed), tokens_first in (
+                dict.fromkeys(guessed.doubts, False) | baseline.rows.doubts
+            ).items():
                 place.confirmed[is_packed] = tokens_first
             return all(place.confirmed[is_packed] == guess for (place, is_packed), guess in guessed.doubts.items())
     return next(iter(guessed.doubts))[0].refuse("the rows there, or in a later layer, are not in the samples' order")

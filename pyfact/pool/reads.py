@@ -73,11 +73,17 @@ def _attention(given: dict) -> tuple[Tensor, Tensor | None]:
     """Projects outside torch's function, and has that multiply by the identity. Tokens come first in its arrays."""
 
     def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _linear(x.transpose(0, -2), weight, bias).transpose(0, -2)
+        if x.dim() == 2:
+            return _linear(x, weight, bias)
+        # With four axes, the second cannot be mistaken for the batch.
+        return _linear(x.transpose(0, 1)[:, None], weight, bias)[:, 0].transpose(0, 1)
 
     sources, bias = [given[name] for name in ("query", "key", "value")], given["in_proj_bias"]
     if given["use_separate_proj_weight"]:
-        weights, biases = [given[f"{role}_proj_weight"] for role in "qkv"], [None] * 3 if bias is None else bias.chunk(3)
+        weights, biases = (
+            [given[f"{role}_proj_weight"] for role in "qkv"],
+            [None] * 3 if bias is None else bias.chunk(3),
+        )
         q, k, v = map(project, sources, weights, biases)
     else:
         wide = {id(x): project(x, given["in_proj_weight"], bias) for x in {id(x): x for x in sources}.values()}

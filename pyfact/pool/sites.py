@@ -27,7 +27,9 @@ from .heads import Owner, Part, joined_path, own_tensors
 from .linears import Linear
 from .rows import Place, media_modules
 
-Opening = Callable[[], None]  # readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
+Opening = Callable[
+    [], None
+]  # readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
 
 
 @dataclass
