@@ -18,9 +18,13 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 from unittest.mock import patch
 
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # for `launches`; Triton reads it when it is first imported
+
 import peft
 import psutil
-import torch
 import transformers as hf
 from torch import Tensor, nn
 
@@ -171,7 +175,7 @@ def growth(model: nn.Module, folders: Sequence[Path], setup: Setup, sizes: Seque
 
 def launches(model: nn.Module, folders: Folders, setup: Setup) -> dict[str, int]:
     """The kernels are counted, and not run."""
-    from pyfact.kernels.launch import route
+    from pyfact.kernels.gathered import shrink_kernel
 
     pool, pixels = pool_of(model, [*folders.fact, *folders.lora], 2 * setup.batch), _pixels(model, setup)
     mixes = {
@@ -182,9 +186,9 @@ def launches(model: nn.Module, folders: Folders, setup: Setup) -> dict[str, int]
     }
     counts = {}
     for kind, names in mixes.items():
-        with patch.object(route, "send") as send, pyfact.use_backend("triton"):
+        with patch.object(type(shrink_kernel), "run") as run, pyfact.use_backend("triton"):
             pool(pixels, adapter_names=names)
-        counts[kind] = send.call_count
+        counts[kind] = run.call_count
     print(f"Triton launches: {counts}", flush=True)
     return counts
 
@@ -194,8 +198,6 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder for the raw results")
     parser.add_argument("--tiny", action="store_true", help="rehearse with small shapes")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # for `launches`
     setup = replace(Setup.usual(), batch=3 if options.tiny else 32, tiny=options.tiny)
     torch.manual_seed(0)
     base = hf.ViTForImageClassification(hf.ViTConfig(num_labels=CLASSES, **(TINY if setup.tiny else VIT_S))).eval()

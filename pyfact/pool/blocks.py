@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import backends, checks
 from ..backends.bank import Gathered, Mix

@@ -89,10 +89,10 @@ def _attention(given: dict) -> tuple[Tensor, Tensor | None]:
         wide = {id(x): project(x, given["in_proj_weight"], bias) for x in {id(x): x for x in sources}.values()}
         q, k, v = (wide[id(x)].chunk(3, -1)[role] for role, x in enumerate(sources))
     identity = torch.eye(q.shape[-1], dtype=q.dtype, device=q.device)
-    projected = {f"{role}_proj_weight": identity for role in ("q", "k", "v", "out")}
+    projected: dict[str, object] = {f"{role}_proj_weight": identity for role in ("q", "k", "v", "out")}
     projected |= dict.fromkeys(("in_proj_weight", "in_proj_bias", "out_proj_bias"))
     projected |= {"query": q, "key": k, "value": v, "use_separate_proj_weight": True}
-    mixed, shares = F.multi_head_attention_forward(**given | projected)
+    mixed, shares = F.multi_head_attention_forward(**given | projected)  # type: ignore[arg-type]
     return project(mixed, given["out_proj_weight"], given["out_proj_bias"]), shares
 
 

@@ -157,7 +157,7 @@ class Sites:
             reads.intercept(module, Owner(module, self.places[module]))
             if needs_stand_in and not module._modules:
                 linear = self.linears.get(module)
-                Part(module, self.places[module], linear and linear.update_site)
+                Part(module, self.places[module], None if linear is None else linear.update_site)
 
     def _labels(self, fitted: Fitted) -> tuple[str, ...] | None:
         """Those that `load_adapter` would leave in the model's config."""

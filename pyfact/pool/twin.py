@@ -44,7 +44,7 @@ def twin_of(model: Model, private: Iterable[Tensor] = ()) -> Model:
 
 
 def with_tensors(module: Model, tensors: Mapping[str, Tensor], prefix: str = "") -> Model:
-    """The module as its class wrote it, on other tensors. Unlike `functional_call`, this is safe beside other threads."""
+    """The module as its class wrote it, on other tensors. Unlike `functional_call`, this is thread-safe."""
     shell = _shell(module)
     vars(shell).pop("forward", None)
     for kind in ("_parameters", "_buffers"):

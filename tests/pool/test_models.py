@@ -1,17 +1,12 @@
 """Row i of a mixed batch is what the model gives with adapter i alone, on every kind of model."""
 
-import copy
 import functools
 
 import pytest
 import torch
 
-import pyfact
-from pyfact import FacTConfig, UniAdapterConfig
 from tests import architectures, zoo
-from tests.oracle import device_for
-from tests.pool import mixes
-from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save, save_kinds
+from tests.pool.mixes import assert_rows, expected_rows, pool_of, save_kinds
 
 NAMES = ["tt", None, "uniadapter", "lora", "matrix_batch", "tucker", "tt"]
 

@@ -64,10 +64,10 @@ MIXES = [NAMES, [None] * 6, ["tt"] * 6, ["uniadapter", "lora"] * 3]
 
 
 def test_triton_launches_do_not_depend_on_the_mix(plain, folders, monkeypatch):
-    from pyfact.kernels.launch import route
+    from pyfact.kernels.gathered import shrink_kernel
 
     pool, seen = pool_of(plain.to(oracle.GPU), folders), []
-    monkeypatch.setattr(route, "send", lambda launch: seen[-1].append(launch.kernel.fn.__name__))
+    monkeypatch.setattr(type(shrink_kernel), "run", lambda kernel, *_, **__: seen[-1].append(kernel.fn.__name__))
     for names in MIXES:
         seen.append([])
         with pyfact.use_backend("triton"):
