@@ -115,6 +115,9 @@ class Backbone:
                 f"this backbone's weights differ from those that the adapter was trained on{where}", stacklevel=6
             )
 
+    def plan_for(self, stored: Stored, blocks: list[Block]) -> Plan:
+        return make_plan(self.model, blocks, stored.config, stored.coverage)
+
     def _fit(self, stored: Stored, check_base: bool) -> Fitted:
         blocks = self.blocks(stored.coverage.rules)
         families = sorted({block.family.name for block in blocks})
@@ -123,7 +126,7 @@ class Backbone:
                 f"it is for a {'/'.join(stored.families)} backbone ({stored.base_model or 'unnamed'}), "
                 f"and this model is a {'/'.join(families)}"
             )
-        plan = make_plan(self.model, blocks, stored.config, stored.coverage)
+        plan = self.plan_for(stored, blocks)
         holder = plan.holder
         heads = {
             name: head_tools.trainable_copy(head)
