@@ -3,22 +3,18 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..checkpoints.adapter import read_any
-from ..checkpoints.fitting import Backbone
 from ..checkpoints.format import AdapterError
-from ..models import heads as head_tools
 from ..models.blocks.fused import Outcome, listener
-from ..models.family import RULES
-from ..models.head_search import find_heads
-from ..models.holder import find_holder, unwrap
-from ..models.lifecycle import blocks_to_adapt
+from ..models.holder import unwrap
 from ..nn import quantised
 from . import outputs, probe
+from .backbone import PoolBackbone
 from .batch import Batch, Entry, Split
 from .rows import Inputs, Layout, MixError, Rows, placeholders_of
 from .sites import Sites
@@ -33,21 +29,6 @@ def _keeps_state(module: nn.Module) -> bool:
     return hasattr(module, "rope_deltas") or "dynamic" in rope or "longrope" in rope
 
 
-def _check_model(model: nn.Module) -> None:
-    if find_holder(model):
-        raise ValueError("a pool takes a plain model, and this one has an adapter: call pyfact.remove_adapter first")
-    devices = {str(parameter.device) for parameter in model.parameters()}
-    if len(devices) > 1 or "meta" in devices:
-        raise ValueError(f"a pool needs all the weights on one device, and these are on {', '.join(sorted(devices))}")
-
-
-def _trained_in_place(model: nn.Module) -> list[Tensor]:
-    """The head's tensors, which `apply` and `load_adapter` on the same model would overwrite."""
-    heads = head_tools.heads_at(model, find_heads(model, blocks_to_adapt(model), None, RULES))
-    dense = {name: head for name, head in heads.items() if not head_tools.quantised_layers(head)}
-    return list(head_tools.head_tensors(dense).values())
-
-
 class AdapterPool:
     """Serves many adapters from one backbone, with any of them in each row of a batch. It is for inference.
 
@@ -56,17 +37,17 @@ class AdapterPool:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        _check_model(model := unwrap(model))
-        # Adapters are fitted to one twin, which stays plain, and run in the other.
-        self._backbone = Backbone(twin_of(model, _trained_in_place(model)))
+        self._backbone = PoolBackbone(unwrap(model))
         self._model = twin_of(self._backbone.model)
         self._sites, self._placeholders = Sites(self._backbone, self._model), placeholders_of(self._model)
         self._nobody = Split([self._sites.plain], Layout((1,)))
         self._entries: dict[str, Entry] = {}
-        self._lock, turn = threading.Lock(), threading.RLock()
-        # bitsandbytes rearranges a weight in place when it is first used, and again when it is read.
-        self._load_turn = turn if any(map(quantised.is_bitsandbytes, model.parameters())) else nullcontext()
-        self._turn = turn if any(map(_keeps_state, model.modules())) else self._load_turn
+        self._lock, self._loading = threading.Lock(), threading.RLock()
+        self._turn: AbstractContextManager[object] = nullcontext()
+        if any(map(quantised.is_bitsandbytes, model.parameters())):
+            self._turn = self._loading  # it rearranges a weight in place when that is first used, and when it is read
+        elif any(map(_keeps_state, model.modules())):
+            self._turn = threading.RLock()
         probe.prepare(self._model)
 
     def load(self, name: str, source: str | os.PathLike[str], *, check_base: bool = True) -> None:
@@ -74,12 +55,12 @@ class AdapterPool:
         if not isinstance(name, str):
             raise TypeError(f"an adapter's name must be a string, not {type(name).__name__}")
         stored = read_any(source)
-        with self._load_turn:
+        with self._loading:
             fitted = self._backbone.fit(stored, source, check_base)
-        try:
-            entry, openings = self._sites.entry_for(fitted)
-        except ValueError as error:
-            raise AdapterError(f"cannot load {source} into a pool: {error}") from error
+            try:
+                entry, openings = self._sites.entry_for(fitted)
+            except ValueError as error:
+                raise AdapterError(f"cannot load {source} into a pool: {error}") from error
         with self._lock:
             for opening in openings:
                 opening()

@@ -4,7 +4,7 @@ module, between two nodes. Random draws come in the order of the block's own for
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +63,7 @@ def _flow(tensor: Tensor) -> Flow:
 
 def _norm(part: Part) -> Norm[Value] | None:
     if part.rms is not None:
-        gain, eps = part.module.weight, getattr(part.module, part.rms.eps_name)
+        gain, eps = cast(Tensor, part.module.weight), getattr(part.module, part.rms.eps_name)
         return Norm(gain.float() + 1 if part.rms.adds_one else gain, None, eps, True)
     weight, bias, eps = [getattr(part.module, name, None) for name in ("weight", "bias", "eps")]
     return Norm(weight, bias, eps) if part.is_norm and weight is not None and eps is not None else None
