@@ -80,3 +80,11 @@ def test_quantised_backbones(quantise, tmp_path):
     plain, names = quantise(copy.deepcopy(dense)), ["tt", None, "uniadapter"]
     expected = expected_rows(plain, folders, names, lambda model: model(pixels).logits)
     assert_rows(pool_of(plain, folders)(pixels, adapter_names=names).logits, expected)
+
+
+def test_the_frames_of_a_clip(tmp_path):
+    blip, (_, ids, mask) = zoo.build("blip_retrieval"), zoo.inputs(3)
+    folders, names = save_kinds(blip, tmp_path, ("tt", "uniadapter")), ["uniadapter", None, "tt"]
+    inputs = torch.randn(3, 2, 3, 16, 16), ids, mask, torch.tensor([[True, True], [True, False], [True, True]])
+    expected = expected_rows(blip, folders, names, lambda model: pyfact.VideoBlip(model)(*inputs).logits)
+    assert_rows(pool_of(pyfact.VideoBlip(blip), folders)(*inputs, adapter_names=names).logits, expected)
