@@ -109,9 +109,11 @@ def one_by_one(model: nn.Module, folders: Sequence[Path], pixels: Tensor) -> Cal
 def mixed_rivals(base: nn.Module, folders: Folders, setup: Setup) -> dict[str, Rival]:
     model = copy.deepcopy(base).to(setup.device, setup.dtype)
     pixels, names = _pixels(base, setup), list(map(str, range(setup.batch)))
-    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(model), folders.lora[0], "0", autocast_adapter_dtype=False)
-    for name, folder in zip(names[1:], folders.lora[1:], strict=True):
-        theirs.load_adapter(folder, name, autocast_adapter_dtype=False)
+    # PEFT looks for a name inside each key, where a bare number would also match a layer's.
+    their_names, in_dtype = [f"task{name}_" for name in names], {"autocast_adapter_dtype": False}
+    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(model), folders.lora[0], their_names[0], **in_dtype)
+    for name, folder in zip(their_names[1:], folders.lora[1:], strict=True):
+        theirs.load_adapter(folder, name, **in_dtype)
     theirs.eval()
     facts, loras = (pool_of(model, kind, setup.batch) for kind in folders)
     of_facts, of_loras = (one_by_one(model, kind, pixels) for kind in folders)
@@ -121,7 +123,7 @@ def mixed_rivals(base: nn.Module, folders: Folders, setup: Setup) -> dict[str, R
         OURS: Rival(lambda: facts(pixels, adapter_names=names).logits, expected=of_facts),
         "lora": Rival(lambda: loras(pixels, adapter_names=names).logits, expected=of_loras),
         "no adapter": Rival(lambda: facts(pixels, adapter_names=[None] * setup.batch).logits, expected=plain),
-        "peft": Rival(lambda: theirs(pixels, adapter_names=names).logits, expected=of_loras),
+        "peft": Rival(lambda: theirs(pixels, adapter_names=their_names).logits, expected=of_loras),
     }
 
 

@@ -18,6 +18,7 @@ class Bug(NamedTuple):
 
 FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapter"
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
+GATHERED = "pool/test_kernels"
 TRITON = [
     Bug("kernels/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
     Bug("kernels/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
@@ -48,6 +49,10 @@ TRITON = [
     Bug("kernels/pfa.py", "scores, index < count)", "scores, index < count - 1)", PFA, "test_shapes and triton"),
     Bug("kernels/pfa.py", "tl.where(at < D,", "tl.where(at <= D,", PFA, "test_shapes and triton"),
     Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
+    Bug("kernels/gathered.py", "rows < end, ranks < rank", "rows <= end, ranks < rank", GATHERED, "heads and triton"),
+    Bug("kernels/gathered.py", "t_ptr + site * depth + slot", "t_ptr + slot", GATHERED, "own_update and triton"),
+    Bug("kernels/gathered.py", "DTYPE), total, PRECISION)", "DTYPE), 0 * total, PRECISION)", GATHERED, "own_update"),
+    Bug("kernels/gathered.py", "(within >= 0) & (within < width)", "within < width", GATHERED, "own_update"),
 ]
 CPP = [
     Bug("csrc/gemm.cpp", "{target, stride, !first}", "{target, stride, false}", GEMM, "passes"),
@@ -62,6 +67,9 @@ CPP = [
     Bug("csrc/pack.h", "if (word + i < words) store(place", "if (word + i + 1 < words) store(place", GEMM, "packed"),
     Bug("csrc/tile.h", "  strips(micro_kernel<Pairs, 1, Vectors>, 1);\n", "", GEMM, "packed"),
     Bug("csrc/parallel.h", "for (Index copy = 1;", "for (Index copy = 2;", CALLS, "threads_share"),
+    Bug("csrc/gathered.cpp", "index * g.depth + down.slot", "down.slot", GATHERED, "own_update and cpp"),
+    Bug("csrc/gathered.h", "rows_per_share <= begin)", "rows_per_share <= end)", GATHERED, "cpp"),
+    Bug("csrc/gathered.h", "weight + rank * up.width", "weight", GATHERED, "own_update and cpp"),
     # Only the baseline level has these lines.
     Bug("csrc/simd.h", "h, h + 4, h + 1, h + 5", "h, h + 4, h + 1, h + 4", GEMM, "portable"),
     Bug("csrc/matrix.h", "0xfff + (size >> 13 & 1)", "0xfff", GEMM, "round and portable"),

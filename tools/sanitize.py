@@ -1,5 +1,6 @@
 """Runs the C++ kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC.
 
+Arguments name other test files.
 The portable level is built with 16 lanes here, so the AVX-512 level's tiling is tested on any CPU.
 """
 
@@ -7,6 +8,8 @@ import subprocess
 import sys
 
 from scratch_copy import build, python, scratch_copy
+
+TESTS = "tests/ops", "tests/kernels/test_gemm.py", "tests/kernels/test_extension.py", "tests/pool/test_kernels.py"
 
 
 def library(name: str) -> str:
@@ -20,5 +23,5 @@ if __name__ == "__main__":
         build(copy, "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize=nonnull-attribute")
         env = {"LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
         chosen = "(cpp or threads or extension) and not fullgraph and not opcheck and not import"
-        files = "tests/ops", "tests/kernels/test_gemm.py", "tests/kernels/test_extension.py"
+        files = sys.argv[1:] or TESTS
         sys.exit(python(copy, "-m", "pytest", "-q", "-s", *files, "-m", "not compiles", "-k", chosen, **env))

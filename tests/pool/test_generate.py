@@ -74,3 +74,12 @@ def test_a_sample_may_have_any_number_of_images(name, tmp_path):
     mixed = pool_of(plain, folders)(**inputs, adapter_names=names).logits
     for row, own in enumerate(names):
         oracle.assert_near(mixed[row], alone(plain, folders[own])(**inputs).logits[row], TOLERANCE)
+
+
+def test_samples_that_whisper_drops_are_noticed(tmp_path):
+    plain = architectures.build("whisper")
+    plain.generation_config.no_timestamps_token_id = 48
+    pool, mask = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "uniadapter"))), torch.ones(4, 64).long()
+    mask[:2, 16:] = 0
+    with pytest.raises(pyfact.MixError, match="dropped some samples"):
+        pool.generate(torch.randn(4, 8, 64), attention_mask=mask, max_new_tokens=3, adapter_names=NAMES)

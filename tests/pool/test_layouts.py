@@ -52,8 +52,19 @@ def test_interleaved_samples_are_refused_by_name(tmp_path):
 def test_positions_that_the_batch_shares_are_refused_by_name(tmp_path):
     options = {"relative_attention": True, "pos_att_type": ["c2p"], "share_att_key": True, "max_relative_positions": 3}
     plain = zoo.redraw(hf.DebertaV2ForSequenceClassification(hf.DebertaV2Config(**zoo.SIZE, **zoo.TEXT, **options)))
-    pool = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "lora")))
+    folders, inputs = save_kinds(plain, tmp_path, ("tt", "lora", "tucker")), architectures.text(3)
+    pool, names = pool_of(plain, folders), ["tucker", None, "tucker"]  # which leaves q and k alone
     with pytest.raises(pyfact.MixError, match="deberta.encoder.layer.0"):
+        pool(**inputs, adapter_names=NAMES)
+    expected = expected_rows(plain, folders, names, lambda model: model(**inputs).logits)
+    assert_rows(pool(**inputs, adapter_names=names).logits, expected)
+
+
+def test_routed_experts_are_refused_by_name(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_sparse_encoder_layers": 1}
+    plain = zoo.redraw(hf.SwitchTransformersEncoderModel(hf.SwitchTransformersConfig(vocab_size=50, **sizes, num_experts=2)))
+    pool = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "lora")))
+    with pytest.raises(pyfact.MixError, match="experts.*a router picks"):
         pool(**architectures.text(3), adapter_names=NAMES)
 
 

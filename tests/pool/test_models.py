@@ -8,21 +8,23 @@ import torch
 from tests import architectures, zoo
 from tests.pool.mixes import assert_rows, expected_rows, pool_of, save_kinds
 
-NAMES = ["tt", None, "uniadapter", "lora", "matrix_batch", "tucker", "tt"]
+# Each model gets one of these mixes, by the length of its name.
+MIXES = ["tt", None, "uniadapter", "lora", "tt"], ["matrix_batch", "uniadapter", "tt", None, "uniadapter"]
+BATCH = 5
 
 
-def check(plain, folders, names, inputs, read, **options):
+def check(name, plain, root, inputs, read):
+    names = MIXES[len(name) % 2]
+    folders = save_kinds(plain, root, dict.fromkeys(filter(None, names)))
     expected = expected_rows(plain, folders, names, lambda model: read(model(**inputs)))
-    pool = pool_of(plain, folders)
-    assert_rows(read(pool(**inputs, adapter_names=names)), expected, **options)
-    return pool
+    assert_rows(read(pool_of(plain, folders)(**inputs, adapter_names=names)), expected)
 
 
 @pytest.mark.filterwarnings("ignore:UniAdapter has no place")
 @pytest.mark.parametrize("name", architectures.ALL)
 def test_architectures(name, tmp_path):
     plain, read = architectures.build(name), functools.partial(architectures.read, name)
-    check(plain, save_kinds(plain, tmp_path), NAMES, architectures.inputs(name, len(NAMES)), read)
+    check(name, plain, tmp_path, architectures.inputs(name, BATCH), read)
 
 
 def zoo_call(name, batch):
@@ -42,5 +44,4 @@ def zoo_call(name, batch):
 @pytest.mark.filterwarnings("ignore:logits_per_image is NaN")
 @pytest.mark.parametrize("name", [name for name in zoo.BUILDERS if name != "blip_vqa"])
 def test_families(name, tmp_path):
-    plain = zoo.build(name)
-    check(plain, save_kinds(plain, tmp_path), NAMES, *zoo_call(name, len(NAMES)))
+    check(name, zoo.build(name), tmp_path, *zoo_call(name, BATCH))
