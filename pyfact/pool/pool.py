@@ -135,11 +135,11 @@ class AdapterPool:
             raise TypeError(
                 f"adapter_names must be a list with a name or None for each row, not {type(names).__name__}"
             )
-        elif not names or (inputs.sizes and len(names) not in inputs.sizes):
+        elif len(names) not in inputs.sizes and (inputs.sizes or not names):
             rows = " or ".join(map(str, sorted(inputs.sizes))) or "at least 1"
             raise ValueError(f"adapter_names has {len(names)} entries, for a batch of {rows}")
         with self._lock:
-            return [self._entry(name) for name in names]
+            return [self._entry(name) for name in names or [None]]
 
     def _run(self, method: str, args: Sequence[object], kwargs: Mapping[str, object], names: Names) -> object:
         function, inputs = getattr(self._model, method), Inputs(args, kwargs, self._placeholders)

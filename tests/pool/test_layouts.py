@@ -62,7 +62,9 @@ def test_positions_that_the_batch_shares_are_refused_by_name(tmp_path):
 
 def test_routed_experts_are_refused_by_name(tmp_path):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_sparse_encoder_layers": 1}
-    plain = zoo.redraw(hf.SwitchTransformersEncoderModel(hf.SwitchTransformersConfig(vocab_size=50, **sizes, num_experts=2)))
+    plain = zoo.redraw(
+        hf.SwitchTransformersEncoderModel(hf.SwitchTransformersConfig(vocab_size=50, **sizes, num_experts=2))
+    )
     pool = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "lora")))
     with pytest.raises(pyfact.MixError, match="experts.*a router picks"):
         pool(**architectures.text(3), adapter_names=NAMES)
