@@ -5,6 +5,7 @@ Run it as `python -m benchmarks.pool`. Weights are random, so that nothing is do
 
 import argparse
 import copy
+import ctypes
 import functools
 import gc
 import json
@@ -41,16 +42,16 @@ LINEARS = r".*layer.*\.(q_proj|k_proj|v_proj|o_proj|fc1|fc2|query|key|value|dens
 
 
 class Growth(TypedDict):
-    """Each entry is by the number of adapters in the pool."""
+    """By the number of adapters in the pool."""
 
     batch: Result
     load_milliseconds: dict[str, float]
-    megabytes: dict[str, float]  # that the process, or the GPU, has gained
 
 
 class PoolCosts(Machine):
     mixed: dict[str, Result]  # by precision
     growth: Growth
+    megabytes: float  # that the process, or the GPU, gains with a pool of 1,000
     launches: dict[str, int]  # of Triton kernels, by the kind of mix
 
 
@@ -142,7 +143,16 @@ def raced(name: str, setup: Setup, build: Callable[[Setup], dict[str, Rival]]) -
 
 def _bytes_held(device: str) -> int:
     gc.collect()
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):  # or a pool would fill freed pages, and seem to cost nothing
+        libc.malloc_trim(0)
     return torch.cuda.memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
+
+
+def megabytes(model: nn.Module, folders: Sequence[Path], device: str, size: int) -> float:
+    before, pool = _bytes_held(device), pool_of(model, folders, size)
+    gained = round((_bytes_held(device) - before) / 1e6, 1)
+    print(f"{pool}: {gained} MB", flush=True)
+    return gained
 
 
 def load_milliseconds(pools: dict[int, pyfact.AdapterPool], folder: Path, rounds: int) -> dict[str, float]:
@@ -157,11 +167,7 @@ def load_milliseconds(pools: dict[int, pyfact.AdapterPool], folder: Path, rounds
 
 
 def growth(model: nn.Module, folders: Sequence[Path], setup: Setup, sizes: Sequence[int]) -> Growth:
-    pools, megabytes, pixels = {}, {}, _pixels(model, setup)
-    for size in sizes:
-        before = _bytes_held(setup.device)
-        pools[size] = pool_of(model, folders, size)
-        megabytes[str(size)] = round((_bytes_held(setup.device) - before) / 1e6, 1)
+    pools, pixels = {size: pool_of(model, folders, size) for size in sizes}, _pixels(model, setup)
     expected = one_by_one(model, folders, pixels)
 
     def rival(size: int) -> Rival:
@@ -171,8 +177,8 @@ def growth(model: nn.Module, folders: Sequence[Path], setup: Setup, sizes: Seque
     rivals = {OURS: rival(sizes[0]), **{str(size): rival(size) for size in sizes[1:]}}
     batch = raced("larger pools", setup, lambda _: rivals)
     loads = load_milliseconds(pools, folders[0], 3 if setup.tiny else 101)
-    print(f"milliseconds for a load: {loads}; megabytes: {megabytes}", flush=True)
-    return {"batch": batch, "load_milliseconds": loads, "megabytes": megabytes}
+    print(f"milliseconds for a load: {loads}", flush=True)
+    return {"batch": batch, "load_milliseconds": loads}
 
 
 def launches(model: nn.Module, folders: Folders, setup: Setup) -> dict[str, int]:
@@ -206,11 +212,13 @@ def main() -> None:
     model = copy.deepcopy(base).to(setup.device, setup.dtype)
     with tempfile.TemporaryDirectory() as root:
         folders = save_adapters(base, Path(root), setup.batch)
-        grown = growth(model, folders.fact, setup, (3, 6, 9) if setup.tiny else (32, 1000, 10000))
+        sizes = (3, 6, 9) if setup.tiny else (32, 1000, 10000)
+        held, grown = megabytes(model, folders.fact, setup.device, sizes[1]), growth(model, folders.fact, setup, sizes)
         setups = [each for each in setup.in_each_precision() if each.precision != "autocast"]
         build = functools.partial(mixed_rivals, base, folders)
         mixed = {each.precision: raced(f"mixed batch, {each.precision}", each, build) for each in setups}
-        costs: PoolCosts = {**describe(), "mixed": mixed, "growth": grown, "launches": launches(model, folders, setup)}
+        counts = launches(model, folders, setup)
+    costs: PoolCosts = {**describe(), "mixed": mixed, "growth": grown, "megabytes": held, "launches": counts}
     options.results.mkdir(parents=True, exist_ok=True)
     (options.results / results_name().replace("speed", "pool", 1)).write_text(json.dumps(costs) + "\n")
 

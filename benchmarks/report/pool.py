@@ -22,7 +22,7 @@ def section(costs: "PoolCosts") -> str:
     mixed, growth, launches = costs["mixed"], costs["growth"], sorted(set(costs["launches"].values()))
     times = {precision: ratio(result, OURS) for precision, result in mixed.items()}
     larger = [ratio(growth["batch"], size, OURS) for size in ("1000", "10000")]
-    megabytes, loads = growth["megabytes"]["1000"], list(growth["load_milliseconds"].values())
+    megabytes, loads = costs["megabytes"], list(growth["load_milliseconds"].values())
     targets = [
         _row(
             "32 different adapters / the stock model's plain batch",
