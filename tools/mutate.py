@@ -51,8 +51,14 @@ TRITON = [
     Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
     Bug("kernels/gathered.py", "rows < end, ranks < rank", "rows <= end, ranks < rank", GATHERED, "heads and triton"),
     Bug("kernels/gathered.py", "t_ptr + site * depth + slot", "t_ptr + slot", GATHERED, "own_update and triton"),
-    Bug("kernels/gathered.py", "DTYPE), total, PRECISION)", "DTYPE), 0 * total, PRECISION)", GATHERED, "own_update"),
-    Bug("kernels/gathered.py", "(within >= 0) & (within < width)", "within < width", GATHERED, "own_update"),
+    Bug(
+        "kernels/gathered.py",
+        "DTYPE), total, PRECISION)",
+        "DTYPE), 0 * total, PRECISION)",
+        GATHERED,
+        "own_update and triton",
+    ),
+    Bug("kernels/gathered.py", "(within >= 0) & (within < width)", "within < width", GATHERED, "own_update and triton"),
 ]
 CPP = [
     Bug("csrc/gemm.cpp", "{target, stride, !first}", "{target, stride, false}", GEMM, "passes"),
