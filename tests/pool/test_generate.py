@@ -19,6 +19,10 @@ def prompts(name):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "whisper", "llava", "qwen2_vl", "smolvlm", "trocr"])
 def test_greedy_and_beams(name, tmp_path):
     plain, inputs = architectures.build(name), prompts(name)
+    if name == "qwen2_vl":  # for beams, transformers 5.17 counts images by the token before each
+        plain.config.vision_start_token_id = 48
+        for key, first in (("input_ids", 48), ("mm_token_type_ids", 0)):
+            inputs[key] = torch.nn.functional.pad(inputs[key], (1, 0), value=first)
     folders = save_kinds(plain, tmp_path, ("tt", "uniadapter"))
     pool, models = pool_of(plain, folders), {own: alone(plain, folders.get(own)) for own in set(NAMES)}
     for beams in (1, 3):
