@@ -9,6 +9,7 @@ from ..models.family import RULES, Block
 from ..models.head_search import find_heads
 from ..models.holder import find_holder
 from ..models.lifecycle import Plan, blocks_to_adapt
+from ..nn import quantised
 from .twin import twin_of
 
 
@@ -33,6 +34,8 @@ class PoolBackbone(Backbone):
     def __init__(self, model: nn.Module) -> None:
         _check_model(model)
         super().__init__(twin_of(model, _trained_in_place(model)))
+        for layer in quantised.repacking_layers(self.model):
+            setattr(layer, quantised.REPACKS, False)
         self.last: Plan | None = None
 
     def plan_for(self, stored: Stored, blocks: list[Block]) -> Plan:

@@ -45,7 +45,7 @@ class AdapterPool:
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._turn: AbstractContextManager[object] = nullcontext()
         if any(map(quantised.is_bitsandbytes, model.parameters())):
-            self._turn = self._loading  # it rearranges a weight in place when that is first used, and when it is read
+            self._turn = self._loading  # an 8-bit layer moves its scales when it is first used, and a load reads them
         elif any(map(_keeps_state, model.modules())):
             self._turn = threading.RLock()
         probe.prepare(self._model)

@@ -99,6 +99,20 @@ def test_merge_refuses(kind, tmp_path):
     assert torch.equal(run("llama", model), before)
 
 
+def test_a_pool_does_not_repack_the_weights_that_it_shares(tmp_path):
+    kind, inputs = "bitsandbytes nf4", architectures.inputs("llama")
+    alone = zoo.randomize(pyfact.apply(quantised("llama", kind, tmp_path), CONFIGS["tt"]))
+    pyfact.save_adapter(alone, tmp_path / "adapter")
+    plain = quantised("llama", kind, tmp_path)
+    for layer in plain.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = True  # whatever this CPU has
+    before, pool = [parameter.data.clone() for parameter in plain.parameters()], pyfact.AdapterPool(plain)
+    pool.load("tt", tmp_path / "adapter")
+    assert_near(pool(**inputs, adapter_names=["tt", "tt", None]).logits[:2], alone(**inputs).logits[:2], 1e-4)
+    assert all(torch.equal(now.data, then) for now, then in zip(plain.parameters(), before, strict=True))
+
+
 def test_the_trainer_takes_a_quantised_model(tmp_path):
     model = pyfact.apply(quantised("llama", "bitsandbytes nf4", tmp_path), CONFIGS["tt"])
     data = [{"input_ids": ids, "labels": ids} for ids in architectures.inputs("llama")["input_ids"]]
