@@ -41,7 +41,7 @@ class Site:
         query = [Branch(self.adapters["text"], "text", True)] if self.query_residual else []
         return [Branch(self.adapters["cross"], "cross"), *query]
 
-    def _add_branches(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None = None) -> Tensor:
+    def add_branches(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None = None) -> Tensor:
         for adapter, modality, reads_query in self.branches(query is not None):
             stream = adapter(query if reads_query else mlp_input, modality, stream)
         return stream
@@ -51,7 +51,7 @@ class Site:
         if self.layout == "bert":  # it reaches `post_norm_chunk`
             return type(block).forward(block, *args, **kwargs)
         if isinstance(self.layout, BesideMlp):
-            return self.layout.run(self._add_branches if self.switch.on else None, args, kwargs)
+            return self.layout.run(self.add_branches if self.switch.on else None, args, kwargs)
         if not torch.compiler.is_compiling() and not is_as_written(type(block)):
             warnings.warn(
                 f"UniAdapter replaces {type(block).__name__}.forward, so its patch has no effect", stacklevel=2
@@ -75,14 +75,14 @@ class Site:
         else:
             mixed = attention(normed, *args, **kwargs)
         h = hidden_states + self._through(layout.after_attention, mixed[0] if isinstance(mixed, tuple) else mixed)
-        return self._add_branches(h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h), h)
+        return self.add_branches(h + self._through([layout.norm2, layout.mlp, *layout.after_mlp], h), h)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return getattr(type(self.block), "feed_forward_chunk")(self.block, x)  # noqa: B009
 
     def post_norm_chunk(self, attention_output: Tensor) -> Tensor:
         stream = self._feed_forward(attention_output)
-        return self._add_branches(stream, attention_output) if self.switch.on else stream
+        return self.add_branches(stream, attention_output) if self.switch.on else stream
 
     def _blip_text(
         self,
@@ -95,11 +95,11 @@ class Site:
         cache = {name: kwargs[name] for name in conventions.CACHES if name in kwargs}
         a = self.block.get_submodule("attention")(hidden_states, attention_mask=attention_mask, **cache)[0]
         if encoder_hidden_states is None:
-            return self._add_branches(self._feed_forward(a), a)
+            return self.add_branches(self._feed_forward(a), a)
         c = self.block.get_submodule("crossattention")(
             a, attention_mask=encoder_attention_mask, encoder_hidden_states=encoder_hidden_states, **cache
         )[0]
-        return self._add_branches(self._feed_forward(c), c, a)
+        return self.add_branches(self._feed_forward(c), c, a)
 
 
 @dataclass(eq=False)

@@ -1,9 +1,10 @@
 """Puts the fused forward into the blocks of an adapter, with the hooks that spare them unread work."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .blocks import unread
 from .blocks.fused import Adapters, FusedBlock, description_for
@@ -21,10 +22,17 @@ def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, A
         if "forward" not in vars(fused.host):
             holder.override(fused.host, "forward", fused.forward)
             last[block.tower] = block, fused
-    for block, fused in last.values():
+    holder.hooks += spare_unread_tokens(last.values())
+
+
+def spare_unread_tokens(last_blocks: Iterable[tuple[Block, FusedBlock]]) -> list[RemovableHandle]:
+    """Has each classifier tell its tower's last block how many tokens it reads."""
+    hooks = []
+    for block, fused in last_blocks:
         if reader := unread.Reader.of(block):
             fused.is_last = True
-            holder.hooks.append(reader.ancestors[0].register_forward_pre_hook(reader.announce, with_kwargs=True))
+            hooks.append(reader.ancestors[0].register_forward_pre_hook(reader.announce, with_kwargs=True))
+    return hooks
 
 
 def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:

@@ -75,5 +75,5 @@ class MixedBlock(FusedBlock):
         run.mix, run.linears = split.mix, self.linears
         y, mlp_input, query = (run.program.tensor(flow.value) for flow in run.streams(sublayers, call))
         if branches:
-            y = branches.added(y, mlp_input, None if call.states is None else query)
+            y = branches.add_branches(y, mlp_input, None if call.states is None else query)
         return batch.probed(y.contiguous(), split)

@@ -94,10 +94,7 @@ class MixedBranches(Site):
             vars(self.block)["feed_forward_chunk"] = self.post_norm_chunk
         vars(self.block).setdefault("forward", self.unfused)
 
-    def _add_branches(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None = None) -> Tensor:
-        return self.added(stream, mlp_input, query)
-
-    def added(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None) -> Tensor:
+    def add_branches(self, stream: Tensor, mlp_input: Tensor, query: Tensor | None = None) -> Tensor:
         batch, kinds = current.get(), [kind for kind in self.opened if kind.crosses == (query is not None)]
         if batch is None or not kinds or not stream.numel():
             return stream

@@ -12,9 +12,9 @@ from ..backends.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
 from ..models import heads as head_tools
 from ..models.adapter_placement import UniAdapterPlacement, layout_for
-from ..models.blocks import unread
 from ..models.blocks.fused import description_for, host_path
 from ..models.family import RULES, Block, find_blocks
+from ..models.fusion import spare_unread_tokens
 from ..models.head_search import find_heads
 from ..nn import quantised
 from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight
@@ -27,9 +27,8 @@ from .heads import Owner, Part, joined_path, own_tensors
 from .linears import Linear
 from .rows import Place, media_modules
 
-Opening = Callable[
-    [], None
-]  # readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
+# It readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
+Opening = Callable[[], None]
 
 
 @dataclass
@@ -86,10 +85,7 @@ class Sites:
             for ancestor in block.ancestors:
                 if isinstance(ancestor, nn.TransformerEncoder):  # its nested tensors reach no layer of ours
                     ancestor.use_nested_tensor = False
-        for block, mixed in last.values():
-            if reader := unread.Reader.of(block):
-                mixed.is_last = True
-                reader.ancestors[0].register_forward_pre_hook(reader.announce, with_kwargs=True)
+        spare_unread_tokens(last.values())
 
     def _bank(self, steps: dict[int, Steps]) -> Bank:
         return Bank(steps, self.count, self.like.device, self.like.dtype)
