@@ -6,12 +6,12 @@ A back end is a module here with `why_not(variant, device, dtype)` and `create(v
 import functools
 import importlib
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from ..ambient import pinned_backend, pinning_backend
 from .calls import Backend
 
 VARIANTS = {
@@ -26,14 +26,6 @@ class BackendUnavailable(RuntimeError):
     """A back end was asked for by name and cannot serve the call."""
 
 
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.name: str | None = None
-
-
-_current = _Current()
-
-
 def _parse(name: str, source: str = "backend") -> tuple[str, str]:
     family, _, variant = name.partition(":") if isinstance(name, str) else ("", "", "")
     if family not in VARIANTS or (variant and variant not in VARIANTS[family]):
@@ -46,11 +38,8 @@ def _parse(name: str, source: str = "backend") -> tuple[str, str]:
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's ops on "auto", "triton", "cpp" or "reference". A backward pass follows its forward pass."""
     _parse(name)
-    previous, _current.name = _current.name, name
-    try:
+    with pinning_backend(name):
         yield
-    finally:
-        _current.name = previous
 
 
 @functools.cache
@@ -92,7 +81,7 @@ def _resolve(op: str, name: str | None, device: torch.device, dtype: torch.dtype
 
 def choose(op: str, requested: str | None, device: torch.device, dtype: torch.dtype) -> str:
     """The back end for one call: the one requested, else that of `use_backend`, else PYFACT_BACKEND, else auto."""
-    name, reason = _resolve(op, _current.name if requested is None else requested, device, dtype)
+    name, reason = _resolve(op, pinned_backend() if requested is None else requested, device, dtype)
     if reason:
         raise BackendUnavailable(f"the {name} back end cannot run {op}: {reason}")
     return name

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..ambient import Switch
 from ..config import UniAdapterConfig
-from ..nn.factors import Switch
 from ..nn.frozen import is_ours, like_weight, shape_of
 from ..nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapter
 from .beside_mlp import BesideMlp

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..ambient import Switch
 from ..config import Config, FacTConfig
 from ..nn.binding import Binding
-from ..nn.factors import Switch
 from ..nn.frozen import is_ours
 from .backbone_state import BackboneState
 from .family import RULES

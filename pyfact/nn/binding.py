@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
+from ..ambient import Switch
 from ..backends.calls import Band, Update, joined
 from ..config import FacTConfig
 from ..executor import needs_plain_ops
@@ -17,7 +18,7 @@ from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
 from ..ops.factored import Strength, bands_of_each, factored_linear, plus_updates
 from . import quantised
-from .factors import Factors, Switch, tensor_of
+from .factors import Factors, tensor_of
 
 if TYPE_CHECKING:
     from ..backends.cpp import Cpp

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -70,10 +69,3 @@ def initialize(module: nn.Module) -> None:
     for owner in module.modules():
         if isinstance(owner, Factors):
             owner.reset_parameters()
-
-
-@dataclass
-class Switch:
-    """Shared by all the layers of one adapter."""
-
-    on: bool = True

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from .. import backends, checks
+from ..ambient import Switch
 from ..backends.bank import Gathered, Mix
 from ..backends.calls import LinearCall, side_by_side
 from ..executor import Value, as_given, with_operands
@@ -13,7 +14,6 @@ from ..models.blocks.fused import FusedBlock
 from ..models.blocks.run import BlockRun
 from ..models.blocks.sublayer import BlockCall
 from ..models.family import Block
-from ..nn.factors import Switch
 from ..nn.frozen import FrozenWeight
 from .batch import OP, Batch, Split, current
 from .branches import MixedBranches

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import checks
+from ..ambient import Switch
 from ..backends.bank import Down, Gathered, Steps, Up
 from ..models.adapter_placement import Site, layout_for
 from ..models.beside_mlp import BesideMlp
 from ..models.blocks.run import Branch
 from ..models.family import Block
-from ..nn.factors import Switch
 from ..nn.uniadapter import KeyValueAdapter
 from .batch import current
 from .heads import stacked

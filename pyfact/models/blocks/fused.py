@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import backends, checks
+from ...ambient import Switch
 from ...executor import needs_plain_ops
 from ...nn.binding import is_inference_on_cpu
-from ...nn.factors import Switch
 from ..family import Block, class_name
 from ..layouts import Decoder, OwnAttention, PreNorm
 from . import conventions, unread
