@@ -8,25 +8,10 @@ import sysconfig
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-PACKAGES = [
-    "backends",
-    "backends.triton",
-    "checkpoints",
-    "executor",
-    "formats",
-    "kernels",
-    "models",
-    "models.blocks",
-    "models.discovery",
-    "nn",
-    "ops",
-    "pool",
-    "train",
-]
 CSRC = Path("csrc")
 OPS = ("gemm", "linear", "gathered", "attention", "pfa")
 BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
@@ -36,6 +21,12 @@ if platform.machine() in ("x86_64", "AMD64"):
     LEVELS["avx512"] = "-DPYFACT_LANES=16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
     LEVELS["avx512_bf16"] = LEVELS["avx512"] + " -mavx512bf16"
     LEVELS["amx"] = LEVELS["avx512_bf16"] + " -mamx-tile -mamx-bf16"
+
+
+def packages() -> list[str]:
+    """Every folder under pyfact/. A source archive lacks the link pyfact/kernels, so that one is named."""
+    found = find_namespace_packages(include=["pyfact", "pyfact.*"], exclude=["pyfact.kernels", "pyfact.kernels.*"])
+    return [*found, "pyfact.kernels"]
 
 
 def escape(path: Path) -> str:
@@ -89,10 +80,7 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    packages=[
-        "pyfact",
-        *(f"pyfact.{name}" for name in PACKAGES),
-    ],
+    packages=packages(),
     package_dir={"pyfact.kernels": "kernels"},
     package_data={"pyfact": ["py.typed"], "pyfact.kernels": ["tuned/*.json"]},
     include_package_data=False,
