@@ -3,8 +3,7 @@
 import json
 import os
 import shutil
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -18,14 +17,17 @@ from ..models.holder import Holder
 from ..models.lifecycle import current_heads
 from ..models.merging import foldable
 from ..models.readers import readings_in
+from ..nn import quantised
 from ..nn.binding import Binding
-from ..nn.frozen import is_conv1d, like_weight, shape_of
+from ..nn.frozen import is_conv1d, like_weight, shape_of, stored_weight, weight_of
 from .adapter import Others
 from .files import filling
 from .fitting import base_name, some
 from .peft_folder import DESCRIPTION, PREFIX
 
 Pair = tuple[Tensor, Tensor]  # (B, A), whose product is the update
+
+_WAY_OUT = "pyfact.merge and pyfact.save_adapter keep everything"
 
 
 def _pair(binding: Binding | None, layer: nn.Module) -> Pair:
@@ -47,20 +49,34 @@ def _padded(pair: Pair, rank: int) -> Pair:
     return F.pad(pair[0], (0, missing)), F.pad(pair[1], (0, 0, 0, missing))
 
 
-def _pairs(root: nn.Module, holder: Holder) -> tuple[dict[str, Pair], dict[str, int]]:
-    """By PEFT's keys, and the rank of each module that it is to wrap."""
-    layers = {path: layer for path, layer in root.named_modules() if "binding" in vars(layer)}
+def _pairs(layers: Mapping[str, nn.Module], holder: Holder) -> tuple[dict[str, Pair], list[str]]:
+    """By PEFT's keys, and the modules that it is to wrap. All have one rank: llama.cpp reads only one alpha."""
     pairs = {path: _pair(holder.bindings.get(layer), layer) for path, layer in layers.items()}
-    ranks = {path: len(pair[1]) for path, pair in pairs.items()}
-    for path in [path for path, layer in layers.items() if isinstance(layer, nn.MultiheadAttention)]:
-        # PEFT adapts such a module as a whole, with one rank for both its projections.
-        output = pairs.pop(f"{path}.out_proj", None) or _pair(None, root.get_submodule(f"{path}.out_proj"))
-        ranks[path] = max(ranks[path], ranks.pop(f"{path}.out_proj", 1))
-        pairs[path], pairs[f"{path}.base_layer.out_proj"] = (
-            _padded(pairs[path], ranks[path]),
-            _padded(output, ranks[path]),
-        )
-    return pairs, ranks
+    targets = list(pairs)
+    for path, layer in layers.items():
+        if isinstance(layer, nn.MultiheadAttention):  # PEFT adapts it as a whole, with both its projections
+            output = f"{path}.out_proj"
+            pairs[f"{path}.base_layer.out_proj"] = pairs.pop(output, None) or _pair(None, layer.out_proj)
+            targets = [target for target in targets if target != output]
+    rank = max(len(right) for _, right in pairs.values())
+    return {path: _padded(pair, rank) for path, pair in pairs.items()}, targets
+
+
+def _merged_where_read(root: nn.Module, holder: Holder, layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """PEFT adds an update only when a layer is called. So one whose parent may read its weight goes whole."""
+    merged = {}
+    for path, reading in readings_in(root, layers).items():
+        layer = layers[path]
+        if not (reading.is_named and reading.readers and layer in holder.bindings):
+            continue
+        if isinstance(layer, nn.MultiheadAttention) or quantised.bits_of(stored_weight(layer)):
+            raise ValueError(
+                f"cannot export as LoRA: PEFT would skip the update of {path}, whose parent reads its weight; "
+                "pyfact.save_adapter keeps it"
+            )
+        weight = holder.bindings[layer].merged(weight_of(layer))
+        merged[f"{path}.weight"] = weight.T if is_conv1d(layer) else weight
+    return merged
 
 
 def _wrappable(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -71,67 +87,110 @@ def _wrappable(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield path, module
 
 
-def _modules_to_save(root: nn.Module, holder: Holder) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
-    """PEFT saves whole modules only. Returns each one's state, and the paths of what it has no place for."""
+def _by_path(heads: head_tools.Heads) -> dict[str, Tensor]:
+    return {path + key: tensor for path, head in heads.items() for key, tensor in head_tools.tensors_of(head).items()}
+
+
+def _trained(root: nn.Module, holder: Holder) -> dict[str, head_tools.Head]:
+    """By path, whatever has trained or changed beside the factors."""
     others = Others.of(root, holder)
-    trained = holder.resting_heads or current_heads(root, holder)
-    heads = {holder.head_paths[name]: head for name, head in trained.items()}
-    heads |= head_tools.heads_at(root, {path: path for path in (*others.trainable, *others.buffers)})
-    states: dict[str, dict[str, Tensor]] = {}
-    lost = list(others.frozen)
-    for path, head in heads.items():
-        owner, _, name = path.rpartition(".")
-        if isinstance(head, nn.Module):
-            states |= {place: module.state_dict() for place, module in _wrappable(path, head)}
-        elif root.get_submodule(owner)._modules or root.get_submodule(owner) in holder.bindings:
-            lost.append(path)
-        else:
-            states.setdefault(owner, root.get_submodule(owner).state_dict())[name] = head
-    # PEFT trains a copy of each module, so what is tied to one keeps its old values.
-    live = set(map(id, head_tools.head_tensors(current_heads(root, holder)).values()))
-    tied = [path for path, parameter in root.named_parameters(remove_duplicate=False) if id(parameter) in live]
-    return states, list(dict.fromkeys(lost + [p for p in tied if not p.startswith(tuple(f"{s}." for s in states))]))
+    heads = holder.resting_heads or current_heads(root, holder)
+    trained = {holder.head_paths[name]: head for name, head in heads.items()}
+    paths = (*others.trainable, *others.buffers, *others.frozen)
+    return trained | head_tools.heads_at(root, {path: path for path in paths})
 
 
-def _read_not_called(root: nn.Module, paths: list[str]) -> list[str]:
-    return [path for path, reading in readings_in(root, paths).items() if reading.is_named and reading.readers]
+def _with_ties(root: nn.Module, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under every name that they have: PEFT loads into a copy of each module, which is tied to nothing."""
+    live = root.state_dict(keep_vars=True)
+    by_identity = {id(live[path]): value for path, value in values.items() if path in live}
+    return {path: by_identity[id(tensor)] for path, tensor in live.items() if id(tensor) in by_identity} | dict(values)
+
+
+def _is_inside(path: str, outers: Mapping[str, object]) -> bool:
+    return path.startswith(tuple(f"{outer}." for outer in outers))
+
+
+def _modules_to_save(
+    root: nn.Module, trained: head_tools.Heads, wrapped: Mapping[str, nn.Module]
+) -> dict[str, dict[str, Tensor]]:
+    """PEFT saves whole modules only, and none that holds a pair. Gives the state of each, by its path."""
+    values = _with_ties(root, _by_path(trained))
+    heads = {path: head for path, head in trained.items() if isinstance(head, nn.Module)}
+    modules = {place: module for path, head in heads.items() for place, module in _wrappable(path, head)}
+    for path in [path for path in values if not _is_inside(path, modules)]:
+        place, _, name = path.rpartition(".")
+        owner = root.get_submodule(place)
+        holds_a_pair = not set(owner.modules()).isdisjoint(wrapped.values())
+        if holds_a_pair or head_tools.quantised_layers(owner) or name not in owner.state_dict():
+            raise ValueError(
+                f"cannot export as LoRA: {path} has trained or changed, and a PEFT folder has no place for it; "
+                f"{_WAY_OUT}"
+            )
+        modules[place] = owner
+    return {
+        place: {key: values.get(f"{place}.{key}", tensor) for key, tensor in module.state_dict().items()}
+        for place, module in modules.items()
+        if not _is_inside(place, modules)
+    }
+
+
+def _receiver(root: nn.Module) -> tuple[str, nn.Module]:
+    """The module that will load the folder, and what comes before its paths. Sentence Transformers passes it inward."""
+    inner = getattr(root, "transformers_model", None)
+    return next(((f"{path}.", module) for path, module in root.named_modules() if path and module is inner), ("", root))
+
+
+def _check_writable(tensors: Mapping[str, Tensor], prefix: str) -> None:
+    if outside := [key for key in tensors if not key.startswith(prefix)]:
+        raise ValueError(
+            f"cannot export as LoRA: {some(outside)} lies outside {prefix.removesuffix('.')}, which alone would load "
+            f"the folder; {_WAY_OUT}"
+        )
+    if absent := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(f"cannot export as LoRA: {some(absent)} is offloaded or on the meta device")
+    if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"cannot export as LoRA: {some(broken)} holds NaN or infinity")
 
 
 @torch.no_grad()
 def export_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the adapter, its head and whatever else trains as a folder that `peft.PeftModel.from_pretrained` loads.
+    """Writes the adapter, its head and whatever else trains as a PEFT LoRA folder, or raises and writes nothing.
 
     It names modules as the installed transformers does, so load it under the same version.
     """
     root, holder = foldable(model, "export as LoRA")
-    (pairs, ranks), (states, lost) = _pairs(root, holder), _modules_to_save(root, holder)
-    if lost:
-        warnings.warn(f"trained or changed, but a PEFT folder has no place for: {some(lost)}", stacklevel=3)
-    if read := _read_not_called(root, list(ranks)):
-        warnings.warn(
-            f"PEFT skips an update wherever the parent reads the weight, as it may for {some(read)}", stacklevel=3
+    layers = {path: layer for path, layer in root.named_modules() if "binding" in vars(layer)}
+    merged = _merged_where_read(root, holder, layers)
+    wrapped = {path: layer for path, layer in layers.items() if f"{path}.weight" not in merged}
+    if not wrapped:
+        raise ValueError(
+            f"cannot export as LoRA: PEFT would skip every update, since the parents of {some(list(layers))} read "
+            f"their weights; {_WAY_OUT}"
         )
+    pairs, targets = _pairs(wrapped, holder)
+    states = _modules_to_save(root, _trained(root, holder) | merged, wrapped)
     tensors = {
         f"{path}.lora_{side}.weight": t for path, pair in pairs.items() for side, t in zip("BA", pair, strict=True)
     }
     tensors |= {f"{path}.{key}": tensor for path, state in states.items() for key, tensor in state.items()}
-    usual = max(ranks.values(), key=list(ranks.values()).count)
-    # PEFT scales by alpha / r, so each alpha equals its rank. Its patterns match the end of a name unless anchored.
-    others = {f"^{path}": rank for path, rank in ranks.items() if rank != usual}
+    prefix, receiver = _receiver(root)
+    _check_writable(tensors, prefix)
+    rank = len(next(iter(pairs.values()))[1])
     config = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",  # without it, PEFT doubles the out_proj update of an nn.MultiheadAttention
         "base_model_name_or_path": base_name(root),
-        "r": usual,
-        "lora_alpha": usual,
-        "rank_pattern": others,
-        "alpha_pattern": others,
-        "target_modules": list(ranks),
-        "modules_to_save": list(states) or None,
-        "fan_in_fan_out": all(map(is_conv1d, holder.bindings)),
+        # Every AutoPeftModel class reads this. A task_type would shut out all but one.
+        "auto_mapping": {"base_model_class": type(receiver).__name__, "parent_library": type(receiver).__module__},
+        "r": rank,
+        "lora_alpha": rank,  # the scale is in B already
+        "target_modules": [path.removeprefix(prefix) for path in targets],
+        "modules_to_save": [path.removeprefix(prefix) for path, state in states.items() if state] or None,
+        "fan_in_fan_out": all(map(is_conv1d, wrapped.values())),
     }
+    named = {PREFIX + key.removeprefix(prefix): t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
     with filling(Path(folder).expanduser()) as draft:
-        named = {PREFIX + key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
         save_file(named, draft / "adapter_model.safetensors", {"format": "pt"})
         (draft / DESCRIPTION).write_text(json.dumps(config, indent=2) + "\n")
         shutil.copymode(draft / DESCRIPTION, draft / "adapter_model.safetensors")
