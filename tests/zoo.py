@@ -73,7 +73,7 @@ def redraw(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for key, parameter in sorted(model.named_parameters()):
-            noise = torch.randn(parameter.shape, generator=generator)
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
             if parameter.dim() > 1:
                 parameter.copy_(noise / max(parameter[0].numel(), 16) ** 0.5)
             elif "logit" not in key:
@@ -145,7 +145,7 @@ def trained(name, config, classes=None, seed=1):
     randomize(pyfact.apply(model, config), seed)
     for path in model.pyfact.head_paths.values():
         for parameter in model.get_submodule(path).parameters():
-            parameter.data += seed * torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+            parameter.data += seed * torch.linspace(-1, 1, parameter.numel()).view_as(parameter).to(parameter)
     return model
 
 
