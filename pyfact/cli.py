@@ -80,8 +80,8 @@ def finetune(
     """Train an adapter and evaluate it. The same command again resumes a run that was killed."""
     given = {name: value for name, value in locals().items() if name not in ("out", "overwrite")}
     settings = make_settings(**given)
-    from .train.finetune import finetune as train
-    from .train.trained import Trained
+    from .train.commands.finetune import finetune as train
+    from .train.tasks.trained import Trained
 
     trained = None if start is None else Trained(start, model)
     if trained is not None:
@@ -101,8 +101,8 @@ def evaluate(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no earlier evaluation.")] = False,
 ) -> None:
     """Score a saved adapter, and list the files that it gets wrong."""
-    from .train import evaluate as scoring
-    from .train.trained import Trained
+    from .train.commands import evaluate as scoring
+    from .train.tasks.trained import Trained
 
     if out is not None and not overwrite:
         scoring.check_replaceable(out.expanduser())
@@ -130,7 +130,7 @@ def vtab(
     overwrite: Overwrite = False,
 ) -> None:
     """Run the FacT paper's VTAB-1K recipe and print its table. Finished runs are not repeated."""
-    from .train import vtab as recipe
+    from .train.commands import vtab as recipe
 
     given = {"model": model, "method": method, "epochs": epochs, "batch_size": batch_size, "image_size": image_size}
     settings = make_settings("vtab", seed=seed, **given)
@@ -154,10 +154,10 @@ def predict(
     model: Backbone = None,
 ) -> None:
     """Print labels and their probabilities for each image, or answers, or how well captions match."""
-    from .train import predict as serving
-    from .train.classification import Classification
-    from .train.examples import QUESTIONS
-    from .train.trained import Trained
+    from .train.commands import predict as serving
+    from .train.data.examples import QUESTIONS
+    from .train.tasks.classification import Classification
+    from .train.tasks.trained import Trained
 
     checks.check_choice("--format", style, serving.FORMATS)
     if not any(map(os.path.exists, paths)):
@@ -188,8 +188,8 @@ def export(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export. Other files stay.")] = False,
 ) -> None:
     """Write an adapter in a form that loads without pyfact."""
-    from .train.export import export as write
-    from .train.trained import Trained
+    from .train.commands.export import export as write
+    from .train.tasks.trained import Trained
 
     out = out or Path(f"{Path(adapter).expanduser().resolve()}-{to}")
     write(Trained(adapter, model), to, out.expanduser(), overwrite)

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.machine import RESULTS, Machine, describe
-from pyfact.train.examples import CLASSES as CLASSIFICATION
-from pyfact.train.examples import Example, Splits
-from pyfact.train.run_folder import write_json
+from pyfact.train.data.examples import CLASSES as CLASSIFICATION
+from pyfact.train.data.examples import Example, Splits
+from pyfact.train.run.run_folder import write_json
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["shirt", "pants", "sweater", "dress", "coat", "sandal", "blouse", "sneaker", "bag", "boot"]

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 import pyfact
 from pyfact.config import Config
 from pyfact.models.family import find_blocks
-from pyfact.train.classification import classification_task, logits_of
-from pyfact.train.examples import Example, Splits
-from pyfact.train.loop import fit
+from pyfact.train.data.examples import Example, Splits
+from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
-from pyfact.train.task import make_accelerator
+from pyfact.train.tasks.classification import classification_task, logits_of
+from pyfact.train.tasks.task import make_accelerator
 
 from .common import Run, RunLog, fashion_mnist, labelled, make_parser
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from statistics import fmean
 
 import pyfact
-from pyfact.train.examples import QUESTIONS, Example, Row, Splits
-from pyfact.train.language import DEFAULTS
-from pyfact.train.loop import fit
-from pyfact.train.questions import Answer, Questions
-from pyfact.train.scores import Evaluation
+from pyfact.train.data.examples import QUESTIONS, Example, Row, Splits
+from pyfact.train.data.sources import digits
+from pyfact.train.results.scores import Evaluation
+from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
-from pyfact.train.sources import digits
-from pyfact.train.task import make_accelerator
+from pyfact.train.tasks.language import DEFAULTS
+from pyfact.train.tasks.questions import Answer, Questions
+from pyfact.train.tasks.task import make_accelerator
 
 from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 

@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from pyfact.train.run_folder import write_json
+from pyfact.train.run.run_folder import write_json
 
 from ..machine import RESULTS, describe
 from . import epochs, retrieval, sampling

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import transformers as hf
 
-from pyfact.train.examples import RETRIEVAL, Row, Splits
-from pyfact.train.retrieval import Retrieval
+from pyfact.train.data.examples import RETRIEVAL, Row, Splits
 from pyfact.train.settings import Settings
+from pyfact.train.tasks.retrieval import Retrieval
 
 from .media import save_blip, view
 

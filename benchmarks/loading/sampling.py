@@ -8,9 +8,9 @@ from typing import TypedDict
 import av
 import torch
 
-from pyfact.train.clips import read_frames
-from pyfact.train.preprocessing import IMAGENET, Preprocess
-from pyfact.train.sampling import evenly
+from pyfact.train.media.clips import read_frames
+from pyfact.train.media.preprocessing import IMAGENET, Preprocess
+from pyfact.train.media.sampling import evenly
 
 from .media import RATE, write_video
 

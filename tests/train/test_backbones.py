@@ -8,9 +8,9 @@ import torch
 import transformers as hf
 
 import pyfact
-from pyfact.train.classification import load_classifier
-from pyfact.train.preprocessing import preprocess_for
+from pyfact.train.media.preprocessing import preprocess_for
 from pyfact.train.settings import Settings
+from pyfact.train.tasks.classification import load_classifier
 from tests import zoo
 from tests.train.conftest import COLOURS, save, scene
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from pyfact.train import videos
-from pyfact.train.clips import read_frames
-from pyfact.train.preprocessing import IMAGENET, Preprocess
+from pyfact.train.media import videos
+from pyfact.train.media.clips import read_frames
+from pyfact.train.media.preprocessing import IMAGENET, Preprocess
 from tests.train.conftest import save, scene, write_video
 
 PREPROCESS = Preprocess(16, *IMAGENET)

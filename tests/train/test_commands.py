@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from pyfact.checkpoints import format as adapter_format
-from pyfact.train import loop, vtab
+from pyfact.train.commands import vtab
+from pyfact.train.run import loop
 from pyfact.train.settings import METHODS
 from tests.train.conftest import COLOURS, metrics_of, swatch, write_video
 

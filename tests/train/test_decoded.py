@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from pyfact.train import clips
+from pyfact.train.media import clips
 from tests.train.conftest import write_table
 
 IMAGE_BYTES = 3 * 16 * 16

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from pyfact.train import export
+from pyfact.train.commands import export
 from tests.train.conftest import save, scene
 
 RELEASED = Path(__file__).parent / "released"

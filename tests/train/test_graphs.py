@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import pyfact
-from pyfact.train import finetune, graphs
-from pyfact.train.examples import Row, Splits
+from pyfact.train.commands import finetune
+from pyfact.train.data.examples import Row, Splits
+from pyfact.train.run import graphs
 from pyfact.train.settings import Settings
-from pyfact.train.trained import TEXT_TASKS
+from pyfact.train.tasks.trained import TEXT_TASKS
 from tests.oracle import GPU
 
 

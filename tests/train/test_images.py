@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from pyfact.train.images import open_image
+from pyfact.train.media.images import open_image
 from tests.train.conftest import save, scene
 
 GREY = np.arange(256, dtype="uint8").reshape(16, 16)

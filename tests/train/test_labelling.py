@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from pyfact.checkpoints import format as adapter_format
-from pyfact.train import classification, loop
-from pyfact.train.examples import CLASSES, MULTI_LABEL, Example, Splits
-from pyfact.train.predict import Printer
+from pyfact.train.commands.predict import Printer
+from pyfact.train.data.examples import CLASSES, MULTI_LABEL, Example, Splits
+from pyfact.train.run import loop
 from pyfact.train.settings import Settings
-from pyfact.train.task import make_accelerator
+from pyfact.train.tasks import classification
+from pyfact.train.tasks.task import make_accelerator
 from tests.train.conftest import COLOURS, metrics_of, run_pyfact, save, scene, swatch, write_table
 
 NEXT = {"red": "green", "green": "blue", "blue": "red"}

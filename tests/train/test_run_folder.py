@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from pyfact.checkpoints import format as adapter_format
-from pyfact.train import loop
-from pyfact.train.progress_file import DamagedProgress, History, ProgressFile, read_progress
-from pyfact.train.run_folder import locked
+from pyfact.train.run import loop
+from pyfact.train.run.progress_file import DamagedProgress, History, ProgressFile, read_progress
+from pyfact.train.run.run_folder import locked
 from tests.oracle import ROOT
 from tests.train.conftest import COLOURS, metrics_of, run_pyfact, write_table
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyfact.train import retrieval
-from pyfact.train.questions import normalized_answer
-from pyfact.train.scores import MOST_DRAWN, score_classes, score_labels
+from pyfact.train.results.scores import MOST_DRAWN, score_classes, score_labels
+from pyfact.train.tasks import retrieval
+from pyfact.train.tasks.questions import normalized_answer
 
 CHANCE = "the score is no better than chance"
 

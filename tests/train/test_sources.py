@@ -2,9 +2,9 @@
 
 import pytest
 
-from pyfact.train.classes import classes_of, note_slips
-from pyfact.train.folders import images_in
-from pyfact.train.sources import digits, read_for_training, read_source
+from pyfact.train.data.sources import digits, read_for_training, read_source
+from pyfact.train.media.folders import images_in
+from pyfact.train.tasks.classes import classes_of, note_slips
 from tests.train.conftest import save, write_table
 
 

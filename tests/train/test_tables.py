@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from pyfact.train import text_files
-from pyfact.train.spreadsheets import guarded, unguarded
-from pyfact.train.tables import read_table
+from pyfact.train.data import text_files
+from pyfact.train.data.spreadsheets import guarded, unguarded
+from pyfact.train.data.tables import read_table
 from tests.train.conftest import save
 
 CLEAN = 'image,question,answer\na.png,"Café, or tea?",2\na.png,Is it null?,NA\n'

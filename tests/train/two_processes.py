@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import pyfact
 from pyfact.checkpoints.adapter import whole
 from pyfact.models.family import find_blocks
-from pyfact.train.progress_file import History, ProgressFile
+from pyfact.train.run.progress_file import History, ProgressFile
 from tests import zoo
 
 

@@ -1,0 +1,1 @@
+"""Examples, the tables and folders that list them, and their splits."""

@@ -1,0 +1,1 @@
+"""Pictures and clips, from files to pixels."""

@@ -1,0 +1,132 @@
+"""What a killed run needs to go on: the trainable tensors, the optimiser's state and the history."""
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from ...checkpoints.adapter import whole
+from ...checkpoints.files import replacing
+from ..results.scores import Metrics
+
+
+@dataclass
+class History:
+    records: list[Metrics] = field(default_factory=list)  # one for each finished epoch
+    best: list[Tensor] = field(default_factory=list)  # a snapshot after the best of them
+
+
+class DamagedProgress(ValueError):
+    pass
+
+
+def _placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    if not tensor.dim():
+        return tensor
+    tensor = tensor.to(parameter.device)
+    return (
+        distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
+        if isinstance(parameter, DTensor)
+        else tensor
+    )
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _changing(model: nn.Module) -> list[Tensor]:
+    """The trainable parameters, and then the statistics of the norms that train."""
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # evaluation leaves the root's parameters gathered
+            module.reshard()  # type: ignore[operator]
+    norms = [
+        module for module in model.modules() if getattr(module, "track_running_stats", False) and trainable(module)
+    ]
+    return [*trainable(model), *(buffer for norm in norms for buffer in norm.buffers())]
+
+
+def snapshot(model: nn.Module) -> list[Tensor]:
+    """Every process calls this, since shards must be gathered."""
+    return [whole(tensor).to("cpu", copy=True) for tensor in _changing(model)]
+
+
+@torch.no_grad()
+def put_back(model: nn.Module, values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(_changing(model), values, strict=True):
+        tensor.copy_(_placed_like(value, tensor))
+
+
+def _pieces(content: object) -> Iterator[bytes]:
+    if isinstance(content, Tensor):
+        yield f"{content.dtype}{content.shape}".encode()
+        yield content.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(content, dict | list | tuple):
+        for part in content.items() if isinstance(content, dict) else content:
+            yield from _pieces(part)
+    else:
+        yield repr(content).encode()
+
+
+def _checksum(content: object) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(content):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def read_progress(path: Path) -> dict:
+    """The first release wrote no checksum. For its files, those of the archive must do, which torch does not check."""
+    data = io.BytesIO(path.read_bytes())
+    try:
+        with zipfile.ZipFile(data) as archive:
+            intact = archive.testzip() is None
+        data.seek(0)
+        saved = torch.load(data, map_location="cpu", weights_only=True)
+        expected = saved.pop("checksum", None)
+        if intact and "identity" in saved and expected in (None, _checksum(saved)):
+            return saved
+    except MemoryError:
+        raise
+    except Exception as error:  # damage can surface as an error of any kind
+        raise DamagedProgress(f"{path} is damaged; pass --overwrite to start again") from error
+    raise DamagedProgress(f"{path} is damaged: it does not match its checksum; pass --overwrite to start again")
+
+
+@dataclass
+class ProgressFile:
+    path: Path
+    identity: str  # of the settings and the data: another run's progress is never taken up
+    resumes: bool = False
+
+    def restore(self, model: nn.Module, optimizer: Optimizer) -> History:
+        if not self.resumes:
+            return History()
+        saved = read_progress(self.path)
+        put_back(model, saved["parameters"])
+        for parameter, state in zip(trainable(model), saved["optimizer"], strict=True):
+            optimizer.state[parameter] = {name: _placed_like(tensor, parameter) for name, tensor in state.items()}
+        return History(saved["history"], saved.get("best", []))
+
+    def store(self, model: nn.Module, optimizer: Optimizer, history: History, write: bool) -> None:
+        """Every process calls this, since shards must be gathered; one writes."""
+        saved = {
+            "identity": self.identity,
+            "history": history.records,
+            "best": history.best,
+            "parameters": snapshot(model),
+            "optimizer": [{name: whole(t) for name, t in optimizer.state.get(p, {}).items()} for p in trainable(model)],
+        }
+        if write:
+            data = io.BytesIO()  # torch reports a full disk as a position that it did not expect
+            torch.save(saved | {"checksum": _checksum(saved)}, data)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path) as draft:
+                draft.write_bytes(data.getbuffer())
