@@ -23,7 +23,7 @@ from ..formats import FORMATS
 from ..models.family import FIRST_RULES, RULES
 from ..models.fingerprint import Fingerprint
 from ..models.holder import Coverage
-from .files import replacing
+from .files import replacing, writing_alone
 
 FORMAT_VERSION = 2
 DESCRIPTION = "adapter.json"
@@ -77,15 +77,15 @@ def write(stored: Stored, folder: Path) -> None:
         "fingerprint": None if stored.fingerprint is None else stored.fingerprint.to_text(),
     }
     text = json.dumps(description, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / DESCRIPTION) as description_draft:
-        description_draft.write_bytes(text)
-        with replacing(tensor_file) as draft:
-            save_file(stored.tensors, draft, {"crc32": checksum})
-            shutil.copymode(description_draft, draft)  # safetensors makes a file that only its owner can read
-    for file in folder.iterdir():
-        if _TENSOR_FILE.fullmatch(file.name) and file != tensor_file:
-            file.unlink(missing_ok=True)
+    with writing_alone(folder, "adapter*"):
+        with replacing(folder / DESCRIPTION) as description_draft:
+            description_draft.write_bytes(text)
+            with replacing(tensor_file) as draft:
+                save_file(stored.tensors, draft, {"crc32": checksum})
+                shutil.copymode(description_draft, draft)  # safetensors makes a file that only its owner can read
+        for file in folder.iterdir():
+            if _TENSOR_FILE.fullmatch(file.name) and file != tensor_file:
+                file.unlink(missing_ok=True)
 
 
 def locator(source: str | os.PathLike[str], descriptions: Sequence[str]) -> tuple[Callable[[str], Path], str]:
