@@ -83,6 +83,40 @@ def test_a_push_has_the_adapter_to_upload(tmp_path, monkeypatch):
     assert sorted(file.suffix for file in found) == [".json", ".safetensors"]
 
 
+def with_gpus(monkeypatch, count):
+    """Arguments made from now on count this many GPUs, and still compute on the CPU."""
+    finish = hf.TrainingArguments.__post_init__
+
+    def counting(self):
+        finish(self)
+        self._n_gpu = count
+
+    monkeypatch.setattr(hf.TrainingArguments, "__post_init__", counting)
+
+
+def spread(outputs, labels, num_items_in_batch=None):
+    """A loss that compares the rows of a batch."""
+    return -outputs.logits.std(0).sum()
+
+
+@pytest.mark.parametrize("loss, rows_at_once", [(None, 4), (spread, 8)])
+def test_several_visible_gpus_give_the_result_of_their_whole_batch(loss, rows_at_once, tmp_path, monkeypatch):
+    def trained(batch):
+        options = arguments(tmp_path, max_steps=-1, per_device_train_batch_size=batch, optim="sgd", save_strategy="no")
+        model = zoo.adapted("vit", FacTConfig())
+        trainer = pyfact.AdapterTrainer(model, options, train_dataset=DATA, compute_loss_func=loss)
+        return trainer, trainer.train(), zoo.run(model.eval())
+
+    _, expected, expected_logits = trained(8)
+    with_gpus(monkeypatch, 2)
+    with pytest.warns(UserWarning, match="one of the 2 visible GPUs, with the 8 rows a step"):
+        trainer, result, logits = trained(4)
+    assert len(next(iter(trainer.get_train_dataloader()))["labels"]) == rows_at_once
+    assert result.global_step == expected.global_step
+    assert result.training_loss == pytest.approx(expected.training_loss, abs=1e-5)
+    assert_near(logits, expected_logits, 1e-5)
+
+
 def test_a_plain_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="has no adapter"):
         pyfact.AdapterTrainer(zoo.build("vit"), arguments(tmp_path))
