@@ -1,5 +1,7 @@
 """The plain twin of a pool's model, to which adapters are fitted."""
 
+import copy
+
 from torch import Tensor, nn
 
 from ..checkpoints.fitting import Backbone
@@ -10,7 +12,7 @@ from ..models.head_search import find_heads
 from ..models.holder import find_holder
 from ..models.lifecycle import Plan, blocks_to_adapt
 from ..nn import quantised
-from .twin import twin_of
+from .twin import detached_tensors, twin_of
 
 
 def _check_model(model: nn.Module) -> None:
@@ -33,7 +35,8 @@ class PoolBackbone(Backbone):
 
     def __init__(self, model: nn.Module) -> None:
         _check_model(model)
-        super().__init__(twin_of(model, _trained_in_place(model)))
+        private = {id(tensor): copy.deepcopy(tensor) for tensor in _trained_in_place(model)}
+        super().__init__(twin_of(model, detached_tensors(model) | private))
         for layer in quantised.repacking_layers(self.model):
             setattr(layer, quantised.REPACKS, False)
         self.last: Plan | None = None

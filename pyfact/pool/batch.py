@@ -1,10 +1,11 @@
 """One run of a pool's model: the adapter of each sample, which the modules look up while they run."""
 
 import functools
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class Entry:
     bank: Bank
     tensors: Mapping[str, Tensor]  # by path: those of its head that are in no plain linear
     labels: tuple[str, ...] | None
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)  # by which a cache knows it, and keeps none of it
 
 
 class Split:

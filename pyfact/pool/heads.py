@@ -48,9 +48,10 @@ class Owner:
         if batch.is_uniform:
             return batch.entries[0].tensors[path]
         if own.dim() < 2 or len(own) != 1:
-            Place(path, False).refuse("it is used as one tensor for the whole batch")
+            Place(path, False).give_up("it is used as one tensor for the whole batch")
         # Such as a class token, which the model would have broadcast over the batch.
-        batch.rows.doubt(self.place)
+        batch.rows.broadcast(self.place)
+        batch.touched.add(self.place)
         return batch.probed(stacked(batch.whole, path, own).flatten(0, 1).clone(), batch.whole)
 
 
@@ -69,7 +70,7 @@ class Part:
         if batch is None or not paths:
             return self.own_forward(*args, **kwargs)
         if batch.uses(*self.sites_inside):
-            self.place.refuse("it has both an update and tensors of its own, and its class is no plain linear")
+            self.place.give_up("it has both an update and tensors of its own, and its class is no plain linear")
         if batch.is_uniform:
             own = {name: batch.entries[0].tensors[path] for name, path in paths.items()}
             return with_tensors(self.module, own).forward(*args, **kwargs)
@@ -79,11 +80,11 @@ class Part:
         split = batch.split(self.place, x.shape if x.dim() != 1 else (*x.shape, 1))
         shares = len(split.owners)
         if len(split.swapped(x)) % shares:
-            self.place.refuse("its input holds all the samples in one row")
+            self.place.give_up("its input holds all the samples in one row")
         if type(self.module) is nn.Embedding and self.module.max_norm is None:
             return split.swapped(batch.probed(self._embedded(split, split.swapped(x)), split))
         if split.tokens_first:
-            self.place.refuse("its input has the tokens before the batch")
+            self.place.give_up("its input has the tokens before the batch")
         mapped = {i: t.unflatten(0, (shares, -1)) for i, t in enumerate(leaves) if _has_rows(t, len(x))}
 
         def one_share(tensors: dict[str, Tensor], own: dict[int, Tensor]) -> object:
@@ -113,7 +114,7 @@ class Part:
         return F.embedding((by_share + first).view(ids.shape), split.stacks[path])
 
     def _note_classes(self, batch: Batch, classes: list[int]) -> None:
-        batch.rows.inputs.check_classes(self.place, len(self.tensors["weight"]), classes)
+        batch.rows.inputs.check_classes(self.place.path, len(self.tensors["weight"]), classes)
         if len(set(classes)) > 1:
             batch.channels = classes
 

@@ -76,7 +76,7 @@ class Linear:
 
     def _heads(self, batch: Batch, split: Split, rows: Tensor, plain: Callable[[], Tensor]) -> Tensor:
         classes, own_classes = split.depths[:, self.head_site], shape_of(self.layer)[0]
-        batch.rows.inputs.check_classes(self.place, own_classes, classes[classes > 0].tolist())
+        batch.rows.inputs.check_classes(self.place.path, own_classes, classes[classes > 0].tolist())
         if not classes.any():
             y = split.rows(plain())
         elif classes.all():
@@ -95,7 +95,7 @@ class Linear:
 
     def read(self, batch: Batch, name: str) -> Tensor:
         if not batch.is_uniform:
-            self.place.refuse(f"another module computes with its {name}, which cannot differ from row to row")
+            self.place.give_up(f"another module computes with its {name}, which cannot differ from row to row")
         bank, weight = batch.entries[0].bank, weight_of(self.layer)
         if batch.uses(self.head_site):
             first, classes = bank.records(self.head_site)[0][0], bank.needs[self.head_site][1]

@@ -1,6 +1,5 @@
-"""What a mixed batch's output needs once the model has run."""
+"""What the output of a mixed batch needs, once the model has run on all of it."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
@@ -8,20 +7,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .batch import Batch
-from .rows import MixError
+from .inputs import Inputs
+from .rows import Uncertain
 
-PAIR_SCORES = ("logits_per_image", "logits_per_text", "logits_per_video", "logits_per_audio")
+_PAIR_SCORES = ("logits_per_image", "logits_per_text", "logits_per_video", "logits_per_audio")
 
 
-def _pair_scores(kwargs: Mapping[str, object]) -> tuple[str, ...]:
+def pair_scores(inputs: Inputs) -> tuple[str, ...]:
     """The outputs that score each image against each text."""
-    return (*PAIR_SCORES, "itm_score") if kwargs.get("use_itm_head") is False else PAIR_SCORES
+    return (*_PAIR_SCORES, "itm_score") if inputs.kwargs.get("use_itm_head") is False else _PAIR_SCORES
 
 
-def results_by_sample(output: object, kwargs: Mapping[str, object], samples: int) -> list[Tensor]:
+def results_by_sample(output: object, inputs: Inputs, samples: int) -> list[Tensor]:
     """As [samples, anything]."""
     if isinstance(output, Mapping):
-        output = output.get("logits", [value for name, value in output.items() if name not in _pair_scores(kwargs)])
+        output = output.get("logits", [value for name, value in output.items() if name not in pair_scores(inputs)])
     tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     return [t.reshape(samples, -1) for t in tensors if t.dim() and t.numel() and len(t) % samples == 0]
 
@@ -34,20 +34,16 @@ def pad_classes(output: object, batch: Batch) -> None:
     spare = torch.arange(widest) >= torch.tensor(batch.channels)[:, None]
     scores = [v for k, v in output.items() if "logits" in k] if isinstance(output, Mapping) else tree_leaves(output)[:1]
     if not scores or not all(isinstance(t, Tensor) and t.shape[:2] == spare.shape for t in scores):
-        raise MixError("cannot mix heads with different numbers of classes: this model's output has no logits to pad")
+        raise Uncertain("", "the heads have different numbers of classes, and the output has no logits to pad")
     for tensor in scores:
         tensor[spare] = -torch.inf
 
 
-def blank_crossed_pairs(output: object, batch: Batch, kwargs: Mapping[str, object]) -> None:
-    """CLIP scores one sample's image against another's text, and no one adapter would give that score."""
-    if not batch.rows.inputs.has_pairs or not any("text" in place.path for place in batch.touched):
+def check_pairs(output: object, batch: Batch) -> None:
+    """CLIP scores each image against every text, and all those texts must then have the image's adapter."""
+    inputs = batch.rows.inputs
+    if not inputs.has_pairs or len(batch.entries) not in inputs.media_sizes:
         return
-    if isinstance(output, tuple):
-        raise MixError("a mixed batch of images and texts needs return_dict=True, which names the scores of pairs")
-    names = [name for name in _pair_scores(kwargs) if getattr(output, name, None) is not None]
-    numbers = torch.tensor([batch.entries.index(entry) for entry in batch.entries])
-    for name in names:
-        getattr(output, name)[numbers[:, None] != numbers] = torch.nan
-    if names:
-        warnings.warn(f"{names[0]} is NaN for an image and a text that have different adapters", stacklevel=5)
+    paths = sorted(place.path for place in batch.touched if "text" in place.path)
+    if paths and (isinstance(output, tuple) or any(hasattr(output, name) for name in pair_scores(inputs))):
+        raise Uncertain(paths[0], "each text is scored against images that have other adapters")

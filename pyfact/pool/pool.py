@@ -13,10 +13,13 @@ from ..checkpoints.format import AdapterError
 from ..models.blocks.fused import Outcome, listener
 from ..models.holder import unwrap
 from ..nn import quantised
-from . import outputs, probe
+from . import caches, probe
+from .apart import run_apart
 from .backbone import PoolBackbone
 from .batch import Batch, Entry, Split
-from .rows import Inputs, Layout, MixError, Rows, placeholders_of
+from .inputs import Inputs
+from .request import Request
+from .rows import Layout, Rows, Uncertain
 from .sites import Sites
 from .twin import twin_of
 
@@ -29,6 +32,17 @@ def _keeps_state(module: nn.Module) -> bool:
     return hasattr(module, "rope_deltas") or "dynamic" in rope or "longrope" in rope
 
 
+def _listed(names: Names, inputs: Inputs) -> Sequence[str | None]:
+    if names is None or isinstance(names, str):
+        return [names]
+    if not isinstance(names, Sequence):
+        raise TypeError(f"adapter_names must be a list with a name or None for each row, not {type(names).__name__}")
+    if len(names) not in inputs.sizes and (inputs.sizes or not names):
+        rows = " or ".join(map(str, sorted(inputs.sizes))) or "at least 1"
+        raise ValueError(f"adapter_names has {len(names)} entries, for a batch of {rows}")
+    return names or [None]
+
+
 class AdapterPool:
     """Serves many adapters from one backbone, with any of them in each row of a batch. It is for inference.
 
@@ -39,7 +53,8 @@ class AdapterPool:
     def __init__(self, model: nn.Module) -> None:
         self._backbone = PoolBackbone(unwrap(model))
         self._model = twin_of(self._backbone.model)
-        self._sites, self._placeholders = Sites(self._backbone, self._model), placeholders_of(self._model)
+        self._sites = Sites(self._backbone, self._model)
+        self._refuted: probe.Refuted = set()
         self._nobody = Split([self._sites.plain], Layout((1,)))
         self._entries: dict[str, Entry] = {}
         self._lock, self._loading = threading.Lock(), threading.RLock()
@@ -102,62 +117,64 @@ class AdapterPool:
 
         One name, or None, stands for all the rows. Heads narrower than the batch's widest are padded with -inf.
         """
-        return self._run("__call__", args, kwargs, adapter_names)
+        return self._run("__call__", args, kwargs, adapter_names)[0]
 
     def generate(self, *args: object, adapter_names: Names, **kwargs: object) -> Any:
         """The model's `generate`, with a name for each prompt. A prompt's beams and samples all have its adapter."""
-        return self._run("generate", args, kwargs, adapter_names)
+        return self._run("generate", args, kwargs, adapter_names)[0]
 
     def call(self, method: str, /, *args: object, adapter_names: Names, **kwargs: object) -> Any:
         """Any other method of the model, such as "get_image_features"."""
-        return self._run(method, args, kwargs, adapter_names)
+        return self._run(method, args, kwargs, adapter_names)[0]
 
     def why_unfused(self, *args: object, adapter_names: Names, **kwargs: object) -> dict[str, str]:
-        """Runs this batch, and gives the reason for each block that did not run fused, by its path."""
+        """Runs this batch, and gives the reason for each block that did not run fused, by its path.
+
+        If each adapter had to run on its own, the reason is there too, under the path of the module that was the cause.
+        """
         outcomes: dict[nn.Module, list[Outcome]] = {}
         listener.outcomes = outcomes
         try:
-            self(*args, adapter_names=adapter_names, **kwargs)
+            why = self._run("__call__", args, kwargs, adapter_names)[1]
         finally:
             listener.outcomes = None
         unseen = [Outcome(None, "the kernels know no layout for it, or these inputs do not reach it")]
-        return {
+        reasons = {
             block.path: outcome.reason
             for block in self._sites.blocks
             for outcome in outcomes.get(block.module, unseen)
             if outcome.reason
         }
+        if why is not None:
+            reasons[why.path] = f"each adapter ran on its own: {why.reason}"
+        return reasons
 
-    def _entries_for(self, names: Names, inputs: Inputs) -> list[Entry]:
-        if names is None or isinstance(names, str):
-            names = [names]
-        elif not isinstance(names, Sequence):
-            raise TypeError(
-                f"adapter_names must be a list with a name or None for each row, not {type(names).__name__}"
-            )
-        elif len(names) not in inputs.sizes and (inputs.sizes or not names):
-            rows = " or ".join(map(str, sorted(inputs.sizes))) or "at least 1"
-            raise ValueError(f"adapter_names has {len(names)} entries, for a batch of {rows}")
+    def _run(
+        self, method: str, args: Sequence[object], kwargs: Mapping[str, object], names: Names
+    ) -> tuple[object, Uncertain | None]:
+        """The output, and why each adapter ran on its own, if it did."""
+        function = getattr(self._model, method)
+        inputs = Inputs(self._model, method, args, kwargs)
+        names = _listed(names, inputs)
         with self._lock:
-            return [self._entry(name) for name in names or [None]]
-
-    def _run(self, method: str, args: Sequence[object], kwargs: Mapping[str, object], names: Names) -> object:
-        function, inputs = getattr(self._model, method), Inputs(args, kwargs, self._placeholders)
-        entries = self._entries_for(names, inputs)
-
-        def new_batch() -> Batch:
-            return Batch(entries, self._nobody, Rows(len(entries), inputs, method == "generate"))
-
-        def run(batch: Batch, options: Mapping[str, object]) -> object:
-            with batch.entered():
-                return function(*args, **options)
+            entries = [self._entry(name) for name in names]
+        owners = [entry.identity for entry in entries]
+        given = caches.caches_in([*args, *kwargs.values()])
+        for cache in given:
+            caches.check_owners(cache, owners, names)
 
         with self._turn:
-            output = run(batch := new_batch(), kwargs)
-            if batch.rows.doubts and not probe.confirm(run, batch, kwargs):
-                if any(kwargs.get(name) is not None for name in probe.CACHES):
-                    raise MixError("the pool has only now learnt this model's layout: call again, with a new cache")
-                output = run(batch := new_batch(), kwargs)
-        outputs.pad_classes(output, batch)
-        outputs.blank_crossed_pairs(output, batch, kwargs)
-        return output
+            if len(set(owners)) == 1:
+                with Batch(entries, self._nobody, Rows(len(entries), inputs)).entered():
+                    output, why = function(*args, **kwargs), None
+            else:
+                output, why = self._run_mixed(Request(function, inputs, entries, self._nobody))
+        caches.stamp([*given, *caches.caches_in(output)], owners, inputs.copies, was_gathered=why is None)
+        return output, why
+
+    def _run_mixed(self, request: Request) -> tuple[object, Uncertain | None]:
+        try:
+            return probe.run_gathered(request, self._refuted), None
+        except Uncertain as error:
+            why = Uncertain(error.path, error.reason)  # without the traceback, which holds that run's activations
+        return run_apart(request, why), why

@@ -1,75 +1,87 @@
-"""Confirms a doubtful layout of rows, once, by experiment.
+"""Runs a mixed batch in one piece, and confirms the order of its rows, once, by experiment.
 
 The model runs again on the same input, and wherever an adapter acts, the rows that the layout gives to all samples
 but one become NaN. If that sample's result stays free of NaN, it depends on no row that was given to another.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 
+from . import outputs
 from .batch import Batch, current
-from .outputs import results_by_sample
-from .rows import Rows
+from .request import Request
+from .rows import Holding, Place, Uncertain
 
-# A second run must not add to these, and can do without them.
-CACHES = ("past_key_values", "cache_params", "streamer")
-_ABOUT_THE_CACHE = ("attention_mask", "decoder_attention_mask", "position_ids", "cache_position")
-
-Run = Callable[[Batch, Mapping[str, object]], object]
+# The sets of doubts that an experiment has decided against.
+Refuted = set[frozenset[tuple[Place, Holding]]]
 
 
 class _FirstToken(Exception):
-    """Ends `generate`, with the model's output."""
+    """Ends `generate` before it draws or streams anything, with the model's output."""
 
 
-def _stop_if_asked(module: nn.Module, args: object, output: object) -> None:
-    if (batch := current.get()) and batch.stops_at_first_token:
+def _stop_if_in_doubt(module: nn.Module, args: object, output: object) -> None:
+    batch = current.get()
+    if batch is None or not batch.rows.inputs.generates:
+        return
+    if batch.rows.doubts or batch.stops_at_first_token:
         raise _FirstToken(output)
+    batch.rows.is_past_first_token = True
 
 
 def prepare(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "prepare_inputs_for_generation"):
-            module.register_forward_hook(_stop_if_asked)
+            module.register_forward_hook(_stop_if_in_doubt)
 
 
-def _without_cache(kwargs: Mapping[str, object]) -> dict[str, object]:
-    has_past = any(kwargs.get(name) is not None for name in CACHES[:2])
-    return {name: value for name, value in kwargs.items() if name not in CACHES + _ABOUT_THE_CACHE * has_past}
-
-
-def _clean_samples(run: Run, batch: Batch, kwargs: Mapping[str, object]) -> list[int]:
-    batch.stops_at_first_token = batch.rows.generates
+def _run(request: Request, batch: Batch, kwargs: Mapping[str, object]) -> object:
     try:
-        output = run(batch, kwargs)
+        return request.run(batch, request.inputs.args, kwargs)
     except _FirstToken as stopped:
-        output = stopped.args[0]
-    results = results_by_sample(output, kwargs, len(batch.entries))
-    if not results:
-        next(iter(batch.rows.doubts))[0].refuse("the output has no row for each sample, by which to check its rows")
-    return [index for index in range(len(batch.entries)) if not any(r[index].isnan().any() for r in results)]
+        return stopped.args[0]
+    except RuntimeError as error:
+        if batch.rows.broadcasting is None:
+            raise
+        raise Uncertain(batch.rows.broadcasting.path, "its tensor cannot have a row for each sample") from error
 
 
-def confirm(run: Run, first: Batch, kwargs: Mapping[str, object]) -> bool:
+def _clean_samples(request: Request, output: object) -> list[int]:
+    samples = len(request.entries)
+    results = outputs.results_by_sample(output, request.inputs, samples)
+    return [index for index in range(samples) if results and not any(r[index].isnan().any() for r in results)]
+
+
+def _trial(request: Request, flipped: bool, spared: int | None) -> tuple[Batch, list[int]]:
+    batch = request.batch(flipped, spared)
+    batch.stops_at_first_token = True
+    return batch, _clean_samples(request, _run(request, batch, request.trial_keywords()))
+
+
+def _confirm(request: Request, first: Batch, output: object, refuted: Refuted) -> bool:
     """Whether the run of `first` had its layouts right. If not, the right ones are now known, or this raises."""
-    kwargs, guessed = _without_cache(kwargs), first.rows
-
-    def again(flipped: bool, spared: int | None) -> Batch:
-        rows = Rows(guessed.samples, guessed.inputs, guessed.generates, flipped)
-        return Batch(first.entries, first.nobody, rows, spared)
-
-    for flipped in (False, True):
-        baseline = again(flipped, None)
-        clean = _clean_samples(run, baseline, kwargs)
-        if not clean:  # every result is NaN already, so none can be told from another
-            return True
+    doubts = frozenset(first.rows.doubts)
+    place = next(iter(first.rows.doubts))[0]
+    for flipped in () if doubts in refuted else (False, True):
+        baseline, clean = _trial(request, True, None) if flipped else (first, _clean_samples(request, output))
+        if not clean:
+            place.give_up("the output has no row free of NaN, by which to check the order of its rows")
         # A wrong layout may spare what a classifier reads of the first sample, or of the last, but not of both.
-        if all(index in _clean_samples(run, again(flipped, index), kwargs) for index in {clean[0], clean[-1]}):
-            # A doubt that came only with a later token is about a layer whose first axis has just been the batch.
-            for (place, is_packed), tokens_first in (
-                dict.fromkeys(guessed.doubts, False) | baseline.rows.doubts
-            ).items():
-                place.confirmed[is_packed] = tokens_first
-            return all(place.confirmed[is_packed] == guess for (place, is_packed), guess in guessed.doubts.items())
-    return next(iter(guessed.doubts))[0].refuse("the rows there, or in a later layer, are not in the samples' order")
+        if all(index in _trial(request, flipped, index)[1] for index in {clean[0], clean[-1]}):
+            baseline.rows.confirm()
+            return not flipped
+    refuted.add(doubts)
+    place.give_up("the rows there, or in a later layer, are not in the samples' order")
+
+
+def run_gathered(request: Request, refuted: Refuted) -> object:
+    """Raises `Uncertain` if it cannot vouch for every row."""
+    while True:  # each round confirms a doubt for good, or is the last
+        batch = request.batch()
+        output = _run(request, batch, request.live_keywords())
+        outputs.check_pairs(output, batch)
+        if not batch.rows.doubts or (_confirm(request, batch, output, refuted) and not request.inputs.generates):
+            outputs.pad_classes(output, batch)
+            return output
+        request.backup.restore()

@@ -19,7 +19,7 @@ class Source(Protocol):
     def changes(self, batch: Batch, name: str) -> bool: ...
 
     def read(self, batch: Batch, name: str) -> Tensor:
-        """One tensor that stands for those of all the samples. Where there is none, this raises `MixError`."""
+        """One tensor that stands for those of all the samples. Where there is none, this raises `Uncertain`."""
 
 
 @runtime_checkable

@@ -1,29 +1,39 @@
 """Which of a layer's rows belong to which sample.
 
-An input whose first axis is the batch needs no thought. Windows, beams, flattened tokens, packed patches and
-[tokens, batch] do: their layout is a doubt until `probe.py` has confirmed it, and what fits no layout is refused.
+That takes two facts. How many rows each sample has may depend on the data, so it must follow from the inputs of this
+very call. Their order depends on the model's code alone, so `probe.py` confirms it once. Where either is in doubt,
+`Uncertain` ends the run, and each adapter runs on its own.
 """
 
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
-# Each kind of media that a language model takes, and the config's name for the token that stands for it in the text.
-PLACEHOLDERS = {
-    "pixel_values": "image_token_id",
-    "pixel_values_videos": "video_token_id",
-    "input_features": "audio_token_id",
-}
-TEXTS = ("input_ids", "inputs_embeds", "inputs")
+from .inputs import ABOUT_TOKENS, Inputs, placeholders_of
+
 _EXPERT = re.compile(r"\bexperts\.")
+
+# What a sample has of a layer's rows. Each is confirmed apart.
+Holding = Literal["one", "several", "media", "broadcast"]
 
 
 class MixError(ValueError):
-    """These adapters cannot share this batch. Each of them works in a batch of its own."""
+    """What was asked for has no right answer in this batch, or with this cache."""
+
+
+class Uncertain(MixError):
+    """One run cannot serve all the adapters of this batch."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"in {self.path or 'the model'}, {self.reason}"
 
 
 @dataclass(eq=False)
@@ -32,10 +42,11 @@ class Place:
 
     path: str
     sees_media: bool
-    confirmed: dict[bool, bool] = field(default_factory=dict)  # `tokens_first`, for packed rows and for others
+    tokens_first: bool | None = None
+    confirmed: set[Holding] = field(default_factory=set)
 
-    def refuse(self, reason: str) -> NoReturn:
-        raise MixError(f"cannot mix adapters in {self.path}: {reason}. Give each adapter a batch of its own.")
+    def give_up(self, reason: str) -> NoReturn:
+        raise Uncertain(self.path, reason)
 
 
 class Layout(NamedTuple):
@@ -43,12 +54,6 @@ class Layout(NamedTuple):
 
     counts: tuple[int, ...]
     tokens_first: bool = False
-
-
-def placeholders_of(model: nn.Module) -> dict[str, int]:
-    config = getattr(model, "config", None)
-    found = {name: getattr(config, attribute, None) for name, attribute in PLACEHOLDERS.items()}
-    return {name: token for name, token in found.items() if isinstance(token, int)}
 
 
 def media_modules(model: nn.Module) -> set[nn.Module]:
@@ -60,94 +65,97 @@ def media_modules(model: nn.Module) -> set[nn.Module]:
     return set(model.modules()) - text
 
 
-class Inputs:
-    """What a call's arguments say about its samples."""
-
-    def __init__(self, args: Sequence[object], kwargs: Mapping[str, object], placeholders: Mapping[str, int]) -> None:
-        texts = [value for value in (*args[:1], *map(kwargs.get, TEXTS)) if isinstance(value, Tensor)]
-        main = texts if texts and placeholders else [*texts, *map(kwargs.get, PLACEHOLDERS)]
-        self.sizes = _leading_sizes(main) or _leading_sizes([*args, *kwargs.values()])
-        self.text = texts[0] if texts and not texts[0].is_floating_point() else None
-        given = [token for name, token in placeholders.items() if kwargs.get(name) is not None]
-        self.tokens = given or list(placeholders.values())[:1]
-        self.has_pairs = bool(texts) and not placeholders and len(_leading_sizes(main[len(texts) :])) > 0
-        self.has_labels = kwargs.get("labels") is not None
-
-    def check_classes(self, place: Place, own: int, given: Sequence[int]) -> None:
-        if self.has_labels and any(classes != own for classes in given):
-            raise ValueError(
-                f"the model's loss is for {own} classes, and a head in {place.path} has another number: leave `labels` "
-                "out, and compute the loss from the logits"
-            )
-
-    def media_counts(self) -> tuple[int, ...] | str:
-        """A tower's rows stand in proportion to the placeholders in each sample's text. Or why that does not help."""
-        if self.text is None:
-            return "without input_ids, nothing says which sample each image or sound belongs to"
-        found = [(self.text == token).sum(1).tolist() for token in self.tokens]
-        reduced = {tuple(count // math.gcd(*counts) for count in counts) for counts in found if any(counts)}
-        if len(reduced) != 1:
-            return "the placeholders in input_ids do not say which sample each image, video or sound belongs to"
-        return reduced.pop()
-
-
-def _leading_sizes(values: Sequence[object]) -> set[int]:
-    return {len(value) for value in values if isinstance(value, Tensor) and value.dim()}
-
-
 class Rows:
     """The layouts of one run of the model. Where both axes could be the batch, `flipped` tries the second."""
 
-    def __init__(self, samples: int, inputs: Inputs, generates: bool, flipped: bool = False) -> None:
-        self.samples, self.inputs, self.generates, self.flipped = samples, inputs, generates, flipped
-        self.even, self.swapped = Layout((1,) * samples), Layout((1,) * samples, True)
-        self.media: tuple[int, ...] | str | None = None
-        self.doubts: dict[tuple[Place, bool], bool] = {}  # as `Place.confirmed`
+    def __init__(self, samples: int, inputs: Inputs, flipped: bool = False) -> None:
+        self.samples = samples
+        self.inputs = inputs
+        self.flipped = flipped
+        self.even = Layout((1,) * samples)
+        self.swapped = Layout((1,) * samples, tokens_first=True)
+        self.doubts: dict[tuple[Place, Holding], None] = {}  # in the order in which they arose
+        self.guesses: dict[Place, bool] = {}  # of `Place.tokens_first`
         self.sequences: dict[Place, int] = {}
+        self.broadcasting: Place | None = None
+        self.is_past_first_token = False
 
     def layout(self, place: Place, shape: Sequence[int]) -> Layout:
         if _EXPERT.search(place.path):
-            place.refuse("a router picks its rows from all the samples")
+            place.give_up("a router picks its rows from all the samples")
         if len(shape) < 2:
-            place.refuse("its input has no batch axis")
-        if place.sees_media and (packed := self._packed(place, shape)):
-            return packed
-        if self.generates and len(shape) == 3:
+            place.give_up("its input has no batch axis")
+        if place.sees_media and not (shape[0] == self.samples and self.inputs.all_have_media):
+            return self._of_media(place, shape)
+        if self.inputs.generates and len(shape) == 3:
             self._check_none_left(place, shape[0])
-        first, second = shape[0] % self.samples == 0, len(shape) == 3 and shape[1] % self.samples == 0
-        tokens_first = place.confirmed.get(False)
-        if not tokens_first and shape[0] == self.samples and not (second and shape[1] == self.samples):
+        is_square = len(shape) == 3 and shape[1] == self.samples
+        if shape[0] == self.samples and not is_square and not place.tokens_first:
             return self.even
+        if self.is_past_first_token and shape[0] == self.samples * self.inputs.copies and not place.tokens_first:
+            return self.even
+        return self._of_equal_shares(place, shape)
+
+    def _of_equal_shares(self, place: Place, shape: Sequence[int]) -> Layout:
         if len(self.inputs.sizes) > 1:
-            place.refuse(f"the inputs have batches of {sorted(self.inputs.sizes)}, and its own has shape {list(shape)}")
+            sizes = sorted(self.inputs.sizes)
+            place.give_up(f"the inputs have batches of {sizes}, and its own has shape {list(shape)}")
+        first_fits = self._divides_equally(shape, 0)
+        second_fits = len(shape) == 3 and self._divides_equally(shape, 1)
+        tokens_first = place.tokens_first
         if tokens_first is None:
-            tokens_first = self.doubts.setdefault((place, False), second and (self.flipped or not first))
-        if not (second if tokens_first else first):
-            self._refuse_shape(place, shape)
+            tokens_first = self.guesses.setdefault(place, second_fits and (self.flipped or not first_fits))
+        if not (second_fits if tokens_first else first_fits):
+            self._give_up_on_shape(place, shape)
+        self._doubt(place, "one" if shape[tokens_first] == self.samples else "several")
         return self.swapped if tokens_first else self.even
 
-    def _packed(self, place: Place, shape: Sequence[int]) -> Layout | None:
-        self.media = self.media or self.inputs.media_counts()
-        if isinstance(self.media, str):
-            place.refuse(self.media)
-        in_one_row = shape[0] == 1 and len(shape) > 2
-        if self.media == self.even.counts and not in_one_row:
-            return None
-        if shape[1 if in_one_row and sum(self.media) > 1 else 0] % sum(self.media):
-            self._refuse_shape(place, shape)
-        self.doubt(place)
-        return Layout(self.media)
+    def _divides_equally(self, shape: Sequence[int], axis: int) -> bool:
+        """Windows do, if the samples look alike. A flat list of only some tokens may have been picked by value."""
+        each, rest = divmod(shape[axis], self.samples)
+        return not rest and (each in self.inputs.full_counts or (len(shape) > 2 and not self.inputs.unequal))
 
-    def doubt(self, place: Place) -> None:
-        """For a layout that has no alternative."""
-        if True not in place.confirmed:
-            self.doubts[place, True] = False
+    def _of_media(self, place: Place, shape: Sequence[int]) -> Layout:
+        """Pictures that look alike to the model have as many rows, and as many placeholders, as each other."""
+        counts = self.inputs.media_counts
+        if isinstance(counts, str):
+            place.give_up(counts)
+        present = tuple(int(count > 0) for count in counts)
+        if sum(present) in (1, shape[0]):  # one sample has all the rows, or each that has any has one
+            counts = present
+        elif unequal := [name for name in self.inputs.unequal if name not in ABOUT_TOKENS]:
+            place.give_up(f"the rows of {unequal[0]} differ, so the placeholders do not say how many a sample has here")
+        elif len(set(counts)) > 1 and shape[0] / self.samples in self.inputs.clip_lengths:
+            place.give_up("its input may hold the blank pictures with which some samples are padded")
+        elif shape[1 if shape[0] == 1 and len(shape) > 2 else 0] % sum(counts):
+            self._give_up_on_shape(place, shape)
+        self._doubt(place, "media")
+        return Layout(counts)
+
+    def broadcast(self, place: Place) -> None:
+        """The model gets a row for each sample, where it had one tensor for all."""
+        if len(self.inputs.sizes) > 1 or (place.sees_media and not self.inputs.all_have_media):
+            place.give_up("its tensor is spread over a batch that may not be the samples")
+        self.broadcasting = place
+        self._doubt(place, "broadcast")
+
+    def _doubt(self, place: Place, holding: Holding) -> None:
+        if holding in place.confirmed:
+            return
+        if self.is_past_first_token:
+            place.give_up("its rows took a new layout after the first token")
+        self.doubts[place, holding] = None
+
+    def confirm(self) -> None:
+        for place, holding in self.doubts:
+            place.tokens_first = self.guesses.get(place, place.tokens_first)
+            place.confirmed.add(holding)
 
     def _check_none_left(self, place: Place, sequences: int) -> None:
         """Whisper goes on with only the samples that have not finished."""
-        if sequences < self.sequences.get(place, 0) and not place.confirmed.get(False):
-            place.refuse("generate has dropped some samples from the batch, and does not say which")
+        if sequences < self.sequences.get(place, 0) and not place.tokens_first:
+            place.give_up("generate has dropped some samples from the batch, and does not say which")
         self.sequences[place] = sequences
 
-    def _refuse_shape(self, place: Place, shape: Sequence[int]) -> NoReturn:
-        place.refuse(f"its input, of shape {list(shape)}, does not divide among the {self.samples} samples")
+    def _give_up_on_shape(self, place: Place, shape: Sequence[int]) -> NoReturn:
+        place.give_up(f"nothing says how its input, of shape {list(shape)}, divides among the {self.samples} samples")

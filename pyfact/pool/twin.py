@@ -1,10 +1,12 @@
 """Copies of a model's modules that share its tensors, so that a pool changes nothing in the model that it was given."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
+
+from ..nn import quantised
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -17,8 +19,25 @@ def _shell(module: Model) -> Model:
     return shell
 
 
-def twin_of(model: Model, private: Iterable[Tensor] = ()) -> Model:
-    """In eval mode, with the same hooks, and with copies of only the `private` tensors.
+def _alias(parameter: nn.Parameter) -> nn.Parameter:
+    """Another object on the same storage, so that it keeps its values when the original's `data` is rebound."""
+    if not quantised.is_bitsandbytes(parameter):
+        return nn.Parameter(parameter.detach(), parameter.requires_grad)
+    alias = Tensor._make_subclass(type(parameter), parameter.data, parameter.requires_grad)
+    vars(alias).update(vars(parameter))
+    if state := vars(parameter).get("quant_state"):  # which changes with the data when a 4-bit weight is repacked
+        vars(alias)["quant_state"] = copy.copy(state)
+    return alias
+
+
+def detached_tensors(model: nn.Module) -> dict[int, Tensor]:
+    """By the original's id. Running statistics change in place, so they are copied; masks and indices do not."""
+    parameters = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    return parameters | {id(b): b.detach().clone() if b.is_floating_point() else b.detach() for b in model.buffers()}
+
+
+def twin_of(model: Model, tensors: Mapping[int, Tensor] | None = None) -> Model:
+    """In eval mode, with the same hooks, and the same tensors but for those that `tensors` has under their ids.
 
     A leaf is not copied deeply, as a quantised one keeps part of its weight in other objects.
     """
@@ -27,7 +46,7 @@ def twin_of(model: Model, private: Iterable[Tensor] = ()) -> Model:
         shared = [*module._parameters.values(), *module._buffers.values(), vars(module).get("generation_config")]
         shared += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         kept |= {id(value): value for value in shared}
-    kept |= {id(tensor): copy.deepcopy(tensor) for tensor in private}
+    kept |= tensors or {}
     for module in model.modules():
         if not module._modules:
             shell = kept[id(module)] = _shell(module)

@@ -50,6 +50,12 @@ def pool_of(model, folders):
     return pool
 
 
+def why_apart(pool, *args, **kwargs):
+    """Empty if one run served the whole batch."""
+    reasons = pool.why_unfused(*args, **kwargs).items()
+    return "".join(f"{path}: {reason}" for path, reason in reasons if "ran on its own" in reason)
+
+
 def alone(plain, folder):
     return plain if folder is None else pyfact.load_adapter(copy.deepcopy(plain), folder)
 

@@ -6,7 +6,7 @@ import torch
 import pyfact
 from tests import architectures, oracle, zoo
 from tests.architectures import PICTURE_TOKEN
-from tests.pool.mixes import TOLERANCE, alone, pool_of, save, save_kinds
+from tests.pool.mixes import TOLERANCE, alone, pool_of, save, save_kinds, why_apart
 
 NAMES = ["tt", None, "uniadapter", "tt"]
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True}
@@ -17,7 +17,7 @@ def prompts(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "whisper", "llava", "qwen2_vl", "smolvlm", "trocr"])
-def test_greedy_and_beams(name, tmp_path):
+def test_greedy_and_beams(name, tmp_path, monkeypatch):
     plain, inputs = architectures.build(name), prompts(name)
     if name == "qwen2_vl":  # for beams, transformers 5.17 counts images by the token before each
         plain.config.vision_start_token_id = 48
@@ -27,7 +27,9 @@ def test_greedy_and_beams(name, tmp_path):
     pool, models = pool_of(plain, folders), {own: alone(plain, folders.get(own)) for own in set(NAMES)}
     for beams in (1, 3):
         options = inputs | GREEDY | {"num_beams": beams, "output_scores": True}
-        mixed = pool.generate(**options, adapter_names=NAMES)
+        with monkeypatch.context() as patch:
+            patch.delattr("pyfact.pool.pool.run_apart")
+            mixed = pool.generate(**options, adapter_names=NAMES)
         expected = {own: model.generate(**options) for own, model in models.items()}
         for row, own in enumerate(NAMES):
             assert torch.equal(mixed.sequences[row], expected[own].sequences[row])
@@ -75,15 +77,8 @@ def test_a_sample_may_have_any_number_of_images(name, tmp_path):
     ids = torch.randint(3, 40, (3, 12))
     ids[0, :4] = ids[0, 5:9] = ids[2, :4] = PICTURE_TOKEN
     inputs |= {"input_ids": ids} | ({"mm_token_type_ids": (ids == PICTURE_TOKEN).int()} if name == "qwen2_vl" else {})
-    mixed = pool_of(plain, folders)(**inputs, adapter_names=names).logits
+    pool = pool_of(plain, folders)
+    mixed = pool(**inputs, adapter_names=names).logits
+    assert not why_apart(pool, **inputs, adapter_names=names)
     for row, own in enumerate(names):
         oracle.assert_near(mixed[row], alone(plain, folders[own])(**inputs).logits[row], TOLERANCE)
-
-
-def test_samples_that_whisper_drops_are_noticed(tmp_path):
-    plain = architectures.build("whisper")
-    plain.generation_config.no_timestamps_token_id = 48
-    pool, mask = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "uniadapter"))), torch.ones(4, 64).long()
-    mask[:2, 16:] = 0
-    with pytest.raises(pyfact.MixError, match="dropped some samples"):
-        pool.generate(torch.randn(4, 8, 64), attention_mask=mask, max_new_tokens=3, adapter_names=NAMES)

@@ -9,8 +9,8 @@ import transformers as hf
 
 import pyfact
 from pyfact import FacTConfig
-from tests import architectures, oracle, zoo
-from tests.pool.mixes import KINDS, TOLERANCE, assert_rows, expected_rows, pool_of, save
+from tests import architectures, zoo
+from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save
 
 CLASSES = {"two": ["a", "b"], "five": list("vwxyz")}
 
@@ -99,27 +99,3 @@ def test_peft_folders_give_what_peft_gives(tmp_path):
     reasons = pool.why_unfused(**inputs, adapter_names="saved")
     assert len(reasons) == 2 and "its own version" in reasons["model.layers.0"]
     assert pool.why_unfused(**inputs, adapter_names="patterns") == {}
-
-
-def test_one_tensor_for_the_whole_batch_is_refused_by_name(tmp_path):
-    plain, (pixels, ids, _) = zoo.build("clip"), zoo.inputs(2)
-    folders = {"warm": save(plain, FacTConfig(towers=["vision"], head=["logit_scale"]), tmp_path)}
-    pool, inputs = pool_of(plain, folders), {"pixel_values": pixels, "input_ids": ids}
-    check(plain, folders, ["warm"] * 2, inputs, lambda output: output.logits_per_image, pool)
-    with pytest.raises(pyfact.MixError, match="logit_scale"):
-        pool(**inputs, adapter_names=["warm", None])
-
-
-def test_clip_scores_only_pairs_that_one_adapter_would(tmp_path):
-    plain, (pixels, ids, _) = zoo.build("clip"), zoo.inputs(3)
-    configs = {"images": FacTConfig(towers=["vision"]), "both": FacTConfig()}
-    pool = pool_of(plain, folders := {name: save(plain, config, tmp_path / name) for name, config in configs.items()})
-    classes = {"pixel_values": pixels, "input_ids": zoo.inputs(6)[1]}
-    check(plain, folders, ["images", None, "images"], classes, lambda output: output.logits_per_image, pool)
-    with pytest.raises(pyfact.MixError, match="text_model"):
-        pool(**classes, adapter_names=["both", None, "both"])
-    with pytest.warns(UserWarning, match="different adapters"):
-        scores = pool(pixel_values=pixels, input_ids=ids, adapter_names=["both", None, "both"]).logits_per_image
-    assert scores.isnan().tolist() == [[False, True, False], [True, False, True], [False, True, False]]
-    expected = pyfact.load_adapter(plain, folders["both"])(pixel_values=pixels, input_ids=ids).logits_per_image
-    oracle.assert_near(scores[::2, ::2], expected[::2, ::2], TOLERANCE)

@@ -4,14 +4,11 @@ import copy
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import pyfact
-from tests import architectures, zoo
-from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save, save_kinds
-
-NAMES = ["tt", None, "lora"]
+from tests import zoo
+from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save, save_kinds, why_apart
 
 
 class Encoder(nn.Module):
@@ -35,39 +32,9 @@ def swap(x):
 def test_tokens_before_the_batch(tokens, tmp_path):
     plain, x = zoo.redraw(Encoder(swap, swap, False)), torch.randn(3, tokens, 16)
     folders, names = save_kinds(plain, tmp_path, ("tt", "lora", "uniadapter")), ["tt", "uniadapter", "lora"]
-    assert_rows(pool_of(plain, folders)(x, adapter_names=names), expected_rows(plain, folders, names, lambda m: m(x)))
-
-
-def test_interleaved_samples_are_refused_by_name(tmp_path):
-    """Two views of the batch, one after the other, as in contrastive learning."""
-    plain = zoo.redraw(Encoder(lambda x: torch.cat([x, -x]), lambda y: sum(y.chunk(2)), True))
-    folders, x = save_kinds(plain, tmp_path, ("tt", "lora")), torch.randn(3, 4, 16)
     pool = pool_of(plain, folders)
-    for _ in range(2):
-        with pytest.raises(pyfact.MixError, match=r"encoder\.layers\.0.*not in the samples' order"):
-            pool(x, adapter_names=NAMES)
-    assert_rows(pool(x, adapter_names="tt"), expected_rows(plain, folders, ["tt"] * 3, lambda model: model(x)))
-
-
-def test_positions_that_the_batch_shares_are_refused_by_name(tmp_path):
-    options = {"relative_attention": True, "pos_att_type": ["c2p"], "share_att_key": True, "max_relative_positions": 3}
-    plain = zoo.redraw(hf.DebertaV2ForSequenceClassification(hf.DebertaV2Config(**zoo.SIZE, **zoo.TEXT, **options)))
-    folders, inputs = save_kinds(plain, tmp_path, ("tt", "lora", "tucker")), architectures.text(3)
-    pool, names = pool_of(plain, folders), ["tucker", None, "tucker"]  # which leaves q and k alone
-    with pytest.raises(pyfact.MixError, match="deberta.encoder.layer.0"):
-        pool(**inputs, adapter_names=NAMES)
-    expected = expected_rows(plain, folders, names, lambda model: model(**inputs).logits)
-    assert_rows(pool(**inputs, adapter_names=names).logits, expected)
-
-
-def test_routed_experts_are_refused_by_name(tmp_path):
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 2, "num_sparse_encoder_layers": 1}
-    plain = zoo.redraw(
-        hf.SwitchTransformersEncoderModel(hf.SwitchTransformersConfig(vocab_size=50, **sizes, num_experts=2))
-    )
-    pool = pool_of(plain, save_kinds(plain, tmp_path, ("tt", "lora")))
-    with pytest.raises(pyfact.MixError, match="experts.*a router picks"):
-        pool(**architectures.text(3), adapter_names=NAMES)
+    assert_rows(pool(x, adapter_names=names), expected_rows(plain, folders, names, lambda m: m(x)))
+    assert not why_apart(pool, x, adapter_names=names)
 
 
 def with_torchao(model):
@@ -93,6 +60,19 @@ def test_quantised_backbones(quantise, tmp_path):
     plain, names = quantise(copy.deepcopy(dense)), ["tt", None, "uniadapter"]
     expected = expected_rows(plain, folders, names, lambda model: model(pixels).logits)
     assert_rows(pool_of(plain, folders)(pixels, adapter_names=names).logits, expected)
+
+
+def test_the_model_may_repack_its_4_bit_weights():
+    bnb, plain, pixels = pytest.importorskip("bitsandbytes"), zoo.build("vit"), zoo.inputs(2)[0]
+    path, dense = next((path, layer) for path, layer in plain.named_modules() if isinstance(layer, nn.Linear))
+    small = bnb.nn.Linear4bit(dense.in_features, dense.out_features, quant_type="nf4")
+    small.load_state_dict(dense.state_dict())
+    plain.set_submodule(path, small.to("cpu").eval())
+    pool = pyfact.AdapterPool(plain)
+    before = pool(pixels, adapter_names=None).logits
+    small.weight.data = small.weight.data.flip(0)  # repacking rebinds the data, and edits the state in place
+    small.weight.quant_state.absmax = 2 * small.weight.quant_state.absmax
+    assert torch.equal(pool(pixels, adapter_names=None).logits, before)
 
 
 def test_the_frames_of_a_clip(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import architectures, zoo
-from tests.pool.mixes import assert_rows, expected_rows, pool_of, save_kinds
+from tests.pool.mixes import assert_rows, expected_rows, pool_of, save_kinds, why_apart
 
 # Each model gets one of these mixes, by the length of its name.
 MIXES = ["tt", None, "uniadapter", "lora", "tt"], ["matrix_batch", "uniadapter", "tt", None, "uniadapter"]
@@ -17,7 +17,10 @@ def check(name, plain, root, inputs, read):
     names = MIXES[len(name) % 2]
     folders = save_kinds(plain, root, dict.fromkeys(filter(None, names)))
     expected = expected_rows(plain, folders, names, lambda model: read(model(**inputs)))
-    assert_rows(read(pool_of(plain, folders)(**inputs, adapter_names=names)), expected)
+    pool = pool_of(plain, folders)
+    assert_rows(read(pool(**inputs, adapter_names=names)), expected)
+    scores_pairs = name in ("clip", "siglip")
+    assert bool(why_apart(pool, **inputs, adapter_names=names)) == scores_pairs
 
 
 @pytest.mark.filterwarnings("ignore:UniAdapter has no place")
@@ -41,7 +44,6 @@ def zoo_call(name, batch):
     return {"pixel_values": pixels}, lambda output: output.logits
 
 
-@pytest.mark.filterwarnings("ignore:logits_per_image is NaN")
 @pytest.mark.parametrize("name", [name for name in zoo.BUILDERS if name != "blip_vqa"])
 def test_families(name, tmp_path):
     check(name, zoo.build(name), tmp_path, *zoo_call(name, BATCH))

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyfact
-from tests import oracle, zoo
+from tests import architectures, oracle, zoo
 from tests.pool.mixes import KINDS, TOLERANCE, assert_rows, expected_rows, pool_of, save, save_kinds
 
 NAMES = ["tt", None, "uniadapter", "lora", "matrix_batch", "tucker"]
@@ -137,7 +137,7 @@ def test_the_model_and_the_pool_leave_each_other_alone(plain, folders):
     pool = pool_of(plain, folders)
     before = logits(pool)
     assert plain.training and torch.equal(plain(PIXELS).logits, own)
-    assert pool._model.vit.embeddings.cls_token is plain.vit.embeddings.cls_token
+    assert pool._model.vit.embeddings.cls_token.data_ptr() == plain.vit.embeddings.cls_token.data_ptr()
     pyfact.load_adapter(plain, folders["lora"])
     assert torch.equal(logits(pool), before)
 
@@ -207,3 +207,20 @@ def test_threads_call_while_others_load(plain, folders):
     with ThreadPoolExecutor(4) as threads:
         for job in [threads.submit(churn), *(threads.submit(call, row) for row in range(3))]:
             job.result()
+
+
+def test_rebinding_the_models_tensors_and_training_its_statistics_leave_the_pool_alone():
+    plain, inputs = architectures.build("segformer"), architectures.inputs("segformer")
+    pool = pyfact.AdapterPool(plain)
+    before = pool(**inputs, adapter_names=None).logits
+    plain.train()(**inputs)
+    for parameter in plain.parameters():
+        parameter.data = parameter.data + 1
+    assert torch.equal(pool(**inputs, adapter_names=None).logits, before)
+
+
+def test_the_pool_keeps_ties_and_takes_no_memory_for_the_backbone():
+    plain = architectures.build("qwen3")
+    twin = pyfact.AdapterPool(plain)._model
+    assert twin.lm_head.weight is twin.model.embed_tokens.weight
+    assert [own.data_ptr() for own in twin.parameters()] == [given.data_ptr() for given in plain.parameters()]
