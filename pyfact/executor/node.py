@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import backends
 from .plan import Plan, to_plain, to_text
@@ -15,7 +16,15 @@ from .schedule import Schedule, schedule_for
 Result = TypeVar("Result")
 Direction = Callable[..., list[Tensor]]  # a method of Schedule
 
+_is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 _library = torch.library.Library("pyfact", "DEF")
+
+
+def needs_plain_ops() -> bool:
+    """An exported program must run without this package. torch.func and forward-mode AD cannot see into our nodes."""
+    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in torch.compile too
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transformed or is_exporting or torch.jit.is_tracing()
 
 
 def as_given(device: torch.device, real: bool, work: Callable[[], Result]) -> Result:
@@ -104,15 +113,25 @@ def _constant_wiring(plain: object) -> tuple[str, int, tuple[int, ...], tuple[in
     return (*_wiring_of(plain),)
 
 
-def _differentiable_grads(
-    schedule: Schedule, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]
+def _needs_plain_backward(upstream: Sequence[Tensor | None]) -> bool:
+    """For `create_graph=True`, and for gradients that carry tangents or come in a batch, as a Jacobian's do."""
+    if torch.is_grad_enabled():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return needs_plain_ops() or any([dy is not None and _is_batch_of_gradients(dy) for dy in upstream])
+
+
+def _plain_grads(
+    schedule: Schedule, saved: Sequence[Tensor], upstream: Sequence[Tensor | None], *, create_graph: bool
 ) -> Sequence[Tensor]:
-    """Gradients that can be differentiated again, for `create_graph=True`, through the reference's forward pass."""
+    """Gradients by autograd, through the reference's forward pass."""
     # Aliases keep out the paths by which one input depends on another, such as x on a shared factor.
     kept = dict(zip(schedule.saved, saved, strict=True))
     values = {slot: t.view_as(t) for slot, t in kept.items() if slot in schedule.inputs}
     if schedule.added_input is not None:
-        values[schedule.added_input] = torch.zeros_like(upstream[-1] if upstream[-1] is not None else saved[0])
+        like = saved[0] if upstream[-1] is None else upstream[-1]
+        values[schedule.added_input] = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
     for mask, (first, *others) in schedule.masks.items():  # ones and zeros are noise that gives the same mask
         values |= {first: kept[mask].float()} | dict.fromkeys(others, kept[mask][:, :0].float())
 
@@ -123,7 +142,7 @@ def _differentiable_grads(
         if not (pairs and targets):
             return [torch.zeros_like(target) for target in targets]
         outputs, grads = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, targets, grads, create_graph=True, materialize_grads=True)
+        return torch.autograd.grad(outputs, targets, grads, create_graph=create_graph, materialize_grads=True)
 
     return as_given(saved[0].device, True, differentiate)
 
@@ -153,8 +172,10 @@ class _Node(torch.autograd.Function):
     def backward(ctx: _Context, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         wiring = ctx.wiring
         grads: list[Tensor | None] = [None] * ctx.input_count
-        if torch.is_grad_enabled():
-            found = _differentiable_grads(schedule_for(wiring.text), ctx.saved_tensors, upstream)
+        if _needs_plain_backward(upstream):
+            saved, create_graph = ctx.saved_tensors, torch.is_grad_enabled()
+            with torch.enable_grad():
+                found = _plain_grads(schedule_for(wiring.text), saved, upstream, create_graph=create_graph)
         else:
             found = backward_op(wiring.text, list(ctx.saved_tensors), list(upstream))
         for position, grad in zip(wiring.graded, found, strict=True):

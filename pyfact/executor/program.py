@@ -4,17 +4,11 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Reference
-from .node import run_plan
+from .node import needs_plain_ops, run_plan
 from .plan import INPUT, Call, Plan, Slot, Value, with_operands
 from .steps import STEPS
 
 _REFERENCE = Reference()
-
-
-def needs_plain_ops() -> bool:
-    """An exported program must run without this package, and torch.func cannot see into our nodes."""
-    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in torch.compile too
-    return torch._C._are_functorch_transforms_active() or is_exporting or torch.jit.is_tracing()
 
 
 class Program:

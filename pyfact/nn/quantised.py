@@ -67,6 +67,8 @@ def repacking_layers(model: nn.Module) -> list[nn.Module]:
 class _Context(Protocol):
     weight: Tensor
 
+    def set_materialize_grads(self, value: bool) -> None: ...
+
 
 class _TorchaoLinear(torch.autograd.Function):
     """torchao's own product would keep a dequantised weight for the backward pass, or, if it also quantises its
@@ -79,10 +81,15 @@ class _TorchaoLinear(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: _Context, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         ctx.weight = inputs[1]
+        ctx.set_materialize_grads(False)  # torchao cannot make the zeros of the weight's tangent
 
     @staticmethod
-    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return dy @ ctx.weight.dequantize().to(dy.dtype), None
+    def backward(ctx: _Context, dy: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        return None if dy is None else dy @ ctx.weight.dequantize().to(dy.dtype), None
+
+    @staticmethod
+    def jvp(ctx: _Context, dx: Tensor, _: Tensor | None) -> Tensor:  # type: ignore[override]
+        return F.linear(dx, ctx.weight.dequantize().to(dx.dtype))
 
 
 def torchao_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
