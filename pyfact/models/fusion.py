@@ -1,11 +1,11 @@
 """Puts the fused forward into the blocks of an adapter, with the hooks that spare them unread work."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from .anchors import place_anchors
 from .blocks import unread
 from .blocks.fused import Adapters, FusedBlock, description_for
 from .family import Block, module_at
@@ -36,17 +36,10 @@ def spare_unread_tokens(last_blocks: Iterable[tuple[Block, FusedBlock]]) -> list
 
 
 def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:
-    """For the towers that have an adapter. The others then keep nothing for a backward pass."""
-    stacks = {block.ancestors[-1]: block for block in reversed(blocks) if block.module in holder.adapted_blocks}
-    for first in stacks.values():
-        if first.is_discovered and hasattr(first.module, "gradient_checkpointing"):
-            # Older versions of transformers run a block's own hooks inside its checkpoint.
-            outer = [module for module in first.ancestors if not isinstance(module, nn.ModuleList)][-1]
-            hooked = first.module if type(first.module).__call__ is nn.Module.__call__ else outer
-            anchor = functools.partial(unread.require_input_gradient, first.module)
-            holder.hooks.append(hooked.register_forward_pre_hook(anchor, with_kwargs=True))
-    for block in blocks:
-        path = block.family.embeddings if block.layer == 0 and block.module in holder.adapted_blocks else None
-        found = [module for ancestor in block.ancestors if path and (module := module_at(ancestor, path)) is not None]
-        if found:
-            holder.hooks.append(found[-1].register_forward_hook(unread.require_gradient))
+    """Readies the model for activation checkpoints, whoever makes them."""
+    holder.hooks += place_anchors(blocks, [block for block in blocks if block.module in holder.adapted_blocks])
+    model = blocks[0].ancestors[0]
+    heads = [*(module_at(model, path) for path in holder.head_paths.values()), *holder.original_heads.values()]
+    for module in [model, *heads] if heads else ():
+        if isinstance(module, nn.Module):
+            holder.hooks.append(module.register_forward_pre_hook(holder.switch.refuse_other_state))

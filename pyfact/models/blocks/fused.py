@@ -12,6 +12,7 @@ from ... import backends, checks
 from ...ambient import Switch
 from ...executor import needs_plain_ops
 from ...nn.binding import is_inference_on_cpu
+from ..anchors import gradient_is_unread
 from ..family import Block, class_name
 from ..layouts import Decoder, OwnAttention, PreNorm
 from . import conventions, unread
@@ -84,7 +85,7 @@ class FusedBlock:
     def __init__(self, block: Block, switch: Switch, op: str, adapters: Adapters | None = None) -> None:
         self.block, self.switch, self.op, self.adapters = block._replace(ancestors=[]), switch, op, adapters
         self.host = block.module.get_submodule(host_path(block))
-        self.is_last, self.last_on_triton = False, False
+        self.is_last = False
         self.describe()
 
     def describe(self) -> None:
@@ -161,27 +162,15 @@ class FusedBlock:
         self._note(backend, None)
         branches = () if self.adapters is None else self.adapters.branches(call.states is not None)
         kept = self._kept_tokens(asked, call, sublayers, branches)
-        torch_attends = device.type != "cpu" or self._follows_triton(backend)
-        detaches = (
-            self.block.layer == 0
-            and self.host is block
-            and not is_hooked(block)
-            and unread.gradient_is_unread(call.hidden)
-        )
+        torch_attends = device.type != "cpu" or backend.startswith("triton")  # interpreted, it attends as on a GPU
+        is_first = self.block.layer == 0 and self.host is block
+        detaches = is_first and not is_hooked(block) and gradient_is_unread(call.hidden)
 
         def run(hidden: Tensor, states: Tensor | None) -> Tensor:
             given = BlockCall(hidden.detach() if detaches else hidden, call.attending, states, call.cross_attending)
             return BlockRun(backend, dtype, device, kept, torch_attends)(sublayers, given, branches)
 
         return run(call.hidden, call.states) if checkpoint is None else checkpoint(run, call.hidden, call.states)
-
-    def _follows_triton(self, backend: str) -> bool:
-        """Interpreted Triton attends as a GPU does. A checkpoint's recomputation must save what its first run saved."""
-        if torch.compiler.is_compiling():
-            return backend.startswith("triton")
-        if torch._C._current_graph_task_id() == -1:
-            self.last_on_triton = backend.startswith("triton")
-        return self.last_on_triton
 
     def _note(self, backend: str | None, reason: str | None) -> None:
         if not torch.compiler.is_compiling() and listener.outcomes is not None:
