@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .blocks import conventions
+from .discovery.source import names_in_forward
 from .discovery.structure import is_layer_norm
 from .family import Block
 
@@ -43,12 +44,21 @@ def _norm_before_mlp(block: nn.Module) -> list[nn.Module]:
     return [norms[name] for name in _NORM_NAMES if name in norms][:1]
 
 
+def _reads_another_stream(block: Block, norms: Sequence[nn.Module]) -> bool:
+    """Hyper-connections mix several streams into the MLP's input. A bottleneck or a new stage resizes it."""
+    for name, child in block.module.named_children():
+        if name == "bottleneck" or "hyperconnection" in f"{name} {type(child).__name__}".lower().replace("_", ""):
+            return True
+    return any(tuple(vars(norm).get("normalized_shape", ()))[-1:] not in ((), (block.width,)) for norm in norms)
+
+
 @dataclass(eq=False)
 class BesideMlp:
     """Whichever of `entries` runs first gets the stream: the norm in a pre-norm block, and else the MLP."""
 
     block: nn.Module
     entries: list[nn.Module]
+    permutes: bool
 
     @staticmethod
     def of(block: Block) -> "BesideMlp | None":
@@ -57,7 +67,10 @@ class BesideMlp:
         paths = [name for name in _MLP_NAMES if name in block.module._modules][:1] or sorted(holders)
         if len(paths) != 1:
             return None
-        return BesideMlp(block.module, [*_norm_before_mlp(block.module), block.module.get_submodule(paths[0])])
+        norms, mlp = _norm_before_mlp(block.module), block.module.get_submodule(paths[0])
+        if isinstance(mlp, nn.ModuleList) or _reads_another_stream(block, norms):
+            return None
+        return BesideMlp(block.module, [*norms, mlp], permutes="permute" in names_in_forward(block.module))
 
     def listen(self) -> list[RemovableHandle]:
         return [entry.register_forward_pre_hook(_note, with_kwargs=True) for entry in self.entries]
@@ -88,15 +101,28 @@ class BesideMlp:
             output, stream = forward(self.block, *args, **kwargs), _noted.stream
         finally:
             _noted.stream, _noted.is_wanted = None, False
-        first = output[0] if isinstance(output, tuple) else output
-        if (
-            stream is None
-            or not isinstance(first, Tensor)
-            or (stream.numel(), stream.shape[-1]) != (first.numel(), first.shape[-1])
-        ):
+        first = output[0] if isinstance(output, tuple | list) else output
+        axis = self._channel_axis(first, stream) if isinstance(first, Tensor) and stream is not None else None
+        if axis is None:
             raise RuntimeError(
                 f"UniAdapter has no place in {type(self.block).__name__}: its output is not the stream that its "
                 "feed-forward layer read. FacT adapts this model."
             )
-        total = add_branch(first, stream.reshape(first.shape))
+        assert isinstance(first, Tensor) and stream is not None
+        if axis == -1:
+            total = add_branch(first, stream.reshape(first.shape))
+        else:
+            tokens = first.movedim(axis, -1)
+            total = add_branch(tokens, stream.reshape(tokens.shape)).movedim(-1, axis)
+        if isinstance(output, list):
+            return [total, *output[1:]]
         return (total, *output[1:]) if isinstance(output, tuple) else total
+
+    def _channel_axis(self, output: Tensor, stream: Tensor) -> int | None:
+        """ConvNeXt and ViTDet give [batch, channels, height, width], whose last three sizes may well be equal."""
+        if output.numel() != stream.numel():
+            return None
+        is_map = self.permutes and output.dim() == 4
+        if is_map and output.shape[1] == stream.shape[-1]:
+            return 1
+        return -1 if output.shape[-1] == stream.shape[-1] else None

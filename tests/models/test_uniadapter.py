@@ -1,3 +1,6 @@
+import copy
+import functools
+
 import pytest
 import torch
 import transformers as hf
@@ -106,3 +109,54 @@ def test_the_layers_on_their_own():
     frames, text = torch.randn(2, 3, 4, 6), torch.randn(2, 6)
     expected = oracle.pfa(frames, text, temperature=2.0, normalize="mean")[0]
     assert_near(pyfact.nn.FrameAwareAttention(2.0, "mean")(frames, text), expected, 1e-5)
+
+
+def _convnext(size):
+    config = hf.ConvNextConfig(num_stages=1, hidden_sizes=[8], depths=[2], patch_size=2)
+    return hf.ConvNextModel(config), torch.randn(2, 3, size, size), "encoder.stages.0.layers", "layernorm"
+
+
+def _vitdet(size):
+    config = hf.VitDetConfig(**zoo.DINOV2 | {"image_size": size, "patch_size": 2, "hidden_size": 8})
+    return hf.VitDetModel(config), torch.randn(2, 3, size, size), "encoder.layer", "norm2"
+
+
+@pytest.mark.parametrize("size", [12, 16], ids=["other sizes", "as high and wide as it has channels"])
+@pytest.mark.parametrize("build", [_convnext, _vitdet])
+def test_a_block_that_gives_its_channels_first(build, size):
+    plain, pixels, blocks, norm = build(size)
+    model, seen = zoo.randomize(pyfact.apply(copy.deepcopy(zoo.redraw(plain)), UniAdapterConfig(4))), []
+
+    def add(depth, block, args, output):
+        term = branch(model, "shared", depth, seen.pop(), "visual").permute(0, 3, 1, 2)
+        return (output[0] + term,) if isinstance(output, tuple) else output + term
+
+    for depth, block in enumerate(plain.get_submodule(blocks)):
+        block.get_submodule(norm).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        block.register_forward_hook(functools.partial(add, depth))
+    assert_near(model(pixels).last_hidden_state, plain(pixels).last_hidden_state, 1e-5)
+
+
+def test_a_block_that_gives_a_list():
+    plain = zoo.redraw(hf.OpenAIGPTModel(hf.OpenAIGPTConfig(n_embd=32, n_layer=2, n_head=2, vocab_size=50)))
+    model, x = zoo.randomize(pyfact.apply(copy.deepcopy(plain), UniAdapterConfig(4))), torch.randn(2, 5, 32)
+    stock = plain.h[0]
+    expected = stock(x)[0] + branch(model, "shared", 0, stock.ln_1(x + stock.attn(x)[0]), "text")
+    assert_near(model.h[0](x)[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "kind, options", [("mobilebert", {}), ("mobilebert", {"num_feedforward_networks": 1}), ("deepseek_v4", {})]
+)
+def test_a_block_whose_mlp_reads_another_stream_is_refused(kind, options):
+    with torch.device("meta"):
+        model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, num_hidden_layers=2, **options))
+    with pytest.raises(ValueError, match="UniAdapter has no place in"):
+        pyfact.apply(model, UniAdapterConfig(4))
+
+
+def test_a_block_that_widens_the_stream_is_named_and_the_others_train():
+    config = hf.HieraConfig(embed_dim=8, depths=[2, 2, 2, 2], num_heads=[1] * 4, image_size=[64, 64])
+    with pytest.warns(UserWarning, match=r"no place in encoder.stages.1.layers.0 \(HieraLayer\) and 2 more"):
+        model = zoo.randomize(pyfact.apply(zoo.redraw(hf.HieraModel(config)), UniAdapterConfig(4)))
+    assert all(grad.any() for grad in zoo.gradients(model, model(torch.randn(1, 3, 64, 64))[0]).values())
