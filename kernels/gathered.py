@@ -69,7 +69,7 @@ def shrink_kernel(
         bias, activation = tl.load(record + 5), tl.load(record + 6)
         rows, ranks = first + tl.arange(0, TILES.m), tl.arange(0, 16)
         row_ok, rank_ok = rows < end, ranks < rank
-        t = tl.zeros((TILES.m, 16), tl.float32)
+        t = tl.full((TILES.m, 16), 0.0, tl.float32)
         for k0 in range(0, span, TILES.k):
             inner = k0 + tl.arange(0, TILES.k)
             x = load_tile(x_ptr + start, rows, inner, row_ok[:, None] & (inner < span)[None, :], WIDTH)
@@ -135,7 +135,8 @@ def expand_kernel(
     table, values, first, end = _run_of(directory_ptr, tile, tiles_per_run, rows_per_share, TILES.m)
     if first < end:
         rows, cols = first + tl.arange(0, TILES.m), left + tl.arange(0, TILES.n)
-        acc, met = tl.zeros((TILES.m, TILES.n), tl.float32), 0
+        acc = tl.full((TILES.m, TILES.n), 0.0, tl.float32)  # before Triton 3.8, `zeros` takes no field of a record
+        met = 0
         for site in tl.range(SITES, num_stages=1):
             entry, t_rows = table + 4 * tl.load(sites_ptr + 2 * site), t_ptr + (rows * SITES + site) * depth
             for index in tl.range(tl.load(entry + 3), num_stages=1):
