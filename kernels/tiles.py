@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from .launch import planned_rows
 from .product import Product, Side
 
 
@@ -64,7 +65,8 @@ def project_tiles(product: Product) -> Tiles:
     n = rank_tile(max(inner.rank, outer.rank))
     if not _streams_fast(product.dtype, inner, outer):
         return Tiles(16, n, 32, 4, 2)
-    return Tiles(32 if product.rows >= 32 * 2 * MULTIPROCESSORS else 16, n, 128 if n == 16 else 64, 4, 3)
+    m = 32 if planned_rows(product.rows) >= 32 * 2 * MULTIPROCESSORS else 16
+    return Tiles(m, n, 128 if n == 16 else 64, 4, 3)
 
 
 def few_rows_tiles(product: Product) -> Tiles:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .launch import planned_rows
 from .product import Product
 from .tiles import Tiles, power_of_two
 
@@ -34,7 +35,7 @@ class Shape(NamedTuple):
     @staticmethod
     def of_product(product: Product) -> "Shape":
         inner, outer, backward = product.layout[:3]
-        return Shape.of(product.dtype, product.rows, inner.width, outer.width, outer.rank, backward)
+        return Shape.of(product.dtype, planned_rows(product.rows), inner.width, outer.width, outer.rank, backward)
 
     @staticmethod
     def parse(key: str) -> "Shape":

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import warnings
 
 import torch
 
@@ -34,6 +35,10 @@ def _device_lines(device: torch.device) -> list[str]:
         lines = [f"{device}: {torch.cuda.get_device_name(device)}, {winners} tuned shapes"]
     else:
         lines = [f"cpu: {platform.machine()}, {torch.get_num_threads()} threads"]
+    if not why_not("triton", device, torch.float32):
+        from .backends.triton.self_check.summary import summary
+
+        lines += [f"  self-check: {line}" for line in summary(device)]
     for dtype in (torch.float32, torch.bfloat16):
         taken: dict[str, list[str]] = {}
         for op in ops.__all__:
@@ -55,4 +60,6 @@ def _device_lines(device: torch.device) -> list[str]:
 def report() -> str:
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     heading = ", ".join(f"{name} {version}" for name, version in versions().items())
-    return "\n".join([heading, *(line for device in devices for line in _device_lines(device))])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "pyfact takes the slower")  # the report says so itself
+        return "\n".join([heading, *(line for device in devices for line in _device_lines(device))])

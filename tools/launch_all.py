@@ -6,14 +6,17 @@
 `--wide` crosses more ranks, dtypes and neighbours than the tests have time for.
 """
 
+import ast
 import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from triton.runtime import driver
 
+import pyfact
 from pyfact.backends import calls
 from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up
 from pyfact.backends.triton import Triton
@@ -32,6 +35,19 @@ LAYERS = {
     "gate_up": (1, 8, 2, "rms_norm"),
     "gated": (4, 1, 1, "silu"),
 }
+
+
+def _is_jit(node: ast.AST) -> bool:
+    return isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(each) for each in node.decorator_list)
+
+
+def kernel_names() -> set[str]:
+    """Each `@jit` function in the package that no other one calls."""
+    package = Path(pyfact.__file__).parent
+    files = [*package.rglob("*.py"), *(package / "kernels").rglob("*.py")]  # a link, which `rglob` does not follow
+    functions = [node for file in files for node in ast.walk(ast.parse(file.read_bytes())) if _is_jit(node)]
+    called = {ast.unparse(node.func) for own in functions for node in ast.walk(own) if isinstance(node, ast.Call)}
+    return {function.name for function in functions} - called
 
 
 @contextmanager
@@ -114,8 +130,8 @@ def adapter(kind: str, bottleneck: int, activation: str, d: int = 768) -> None:
         Triton("").adapter_backward(call, state, y, y, calls.AdapterGrads(True, False, False, False, False))
 
 
-def pfa(kind: str, count: int, d: int = 768, projected: bool = False) -> None:
-    frames = torch.zeros(1, count, 197, d, dtype=DTYPES[kind])
+def pfa(kind: str, count: int, d: int = 768, projected: bool = False, tokens: int = 197) -> None:
+    frames = torch.zeros(1, count, tokens, d, dtype=DTYPES[kind])
     keys = frames.new_zeros(1, count, 256) if projected else None
     text = frames.new_zeros(1, 256 if projected else d)
     call = calls.PfaCall(frames, text, keys, torch.ones(1, count).bool(), 1.0, True)
@@ -123,9 +139,9 @@ def pfa(kind: str, count: int, d: int = 768, projected: bool = False) -> None:
     Triton("").pfa_backward(call, weights, out, weights, calls.PfaGrads(True, True, projected))
 
 
-def dense_weight(kind: str, rank: int, d: int = 768) -> None:
-    weight, factor = torch.zeros(3072, 768, dtype=DTYPES[kind]), torch.zeros(d, rank)
-    core = torch.zeros(ceil_div(3072, d), ceil_div(768, d), rank, rank)
+def dense_weight(kind: str, rank: int, d: int = 768, shape: tuple[int, int] = (3072, 768)) -> None:
+    weight, factor = torch.zeros(shape, dtype=DTYPES[kind]), torch.zeros(d, rank)
+    core = torch.zeros(ceil_div(shape[0], d), ceil_div(shape[1], d), rank, rank)
     Triton("").dense_weight(calls.DenseWeightCall(weight, factor, core, factor, 1.0))
 
 

@@ -1,11 +1,17 @@
-"""Plants one bug at a time in the kernels, and checks that a test fails. Arguments narrow it to some files."""
+"""Plants one bug at a time in the kernels, and checks that a test fails."""
 
+import argparse
+import multiprocessing
+import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 from scratch_copy import build, python, scratch_copy
-
-from pyfact.backends.cpp import LEVELS
 
 
 class Bug(NamedTuple):
@@ -15,10 +21,15 @@ class Bug(NamedTuple):
     test_file: str
     tests: str  # a pytest -k expression
 
+    @property
+    def pytest_arguments(self) -> list[str]:
+        return ["-x", f"tests/{self.test_file}.py", "-k", self.tests]
+
 
 FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapter"
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
+REPLAY = "pyfact/backends/triton/replay.py"
 TRITON = [
     Bug("kernels/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
     Bug("kernels/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
@@ -34,13 +45,8 @@ TRITON = [
     Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
     Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", CALLS, "every_term"),
     Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
-    Bug(
-        "pyfact/backends/triton/replay.py",
-        "t.shape, t.stride(), t.dtype",
-        "t.shape, t.dtype",
-        "kernels/test_replay",
-        "",
-    ),
+    Bug(REPLAY, "t.shape, t.stride(), t.dtype", "t.shape, t.dtype", "kernels/test_replay", "follows_strides"),
+    Bug(REPLAY, "{tensor.stride()}, {shift})", "{tensor.stride()}, 0)", "kernels/test_replay", "equals_a_first_one"),
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
     Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
     Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
@@ -87,24 +93,77 @@ AMX = [
 ]
 TESTS_FAILED = 1
 
-if __name__ == "__main__":
-    missed = 0
+
+@contextmanager
+def planted(bug: Bug, copy: Path) -> Iterator[None]:
+    source = (copy / bug.file).read_text()
+    if source.count(bug.right) != 1:
+        sys.exit(f"{bug.file} no longer has exactly one {bug.right!r}")
+    (copy / bug.file).write_text(source.replace(bug.right, bug.wrong))
+    yield
+    (copy / bug.file).write_text(source)
+
+
+def a_test_fails(bug: Bug, copy: Path) -> bool:
+    if bug not in TRITON:
+        build(copy, "-O0")
+    return python(copy, "-m", "pytest", *bug.pytest_arguments, quiet=True, PYFACT_SELF_CHECK="0") == TESTS_FAILED
+
+
+class _FirstFailure:
+    """A plugin of pytest."""
+
+    message = ""
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[None]) -> None:
+        self.message = self.message or str(call.excinfo.value)
+
+
+def _exit_with_the_self_checks_verdict(bug: Bug, copy: Path) -> None:
+    os.chdir(copy)
+    sys.path.insert(0, str(copy))
+    sys.dont_write_bytecode = True  # a bug of the same length, planted within a second, would get stale code
+    os.environ["PYFACT_SELF_CHECK"] = "1"
+    failure = _FirstFailure()
+    with tempfile.TemporaryFile("w") as log, redirect_stdout(log):
+        pytest.main([*bug.pytest_arguments, "--tb=no"], [failure])
+    print(f"  {failure.message.partition(': ')[2][:200]}", flush=True)
+    sys.exit("failed the self-check" not in failure.message)
+
+
+def the_self_check_objects(bug: Bug, copy: Path) -> bool:
+    """The bug's tests serve only as users: the check must raise before a wrong value reaches any of them."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "pytest"])
+    process = context.Process(target=_exit_with_the_self_checks_verdict, args=(bug, copy))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="only the bugs in files whose paths start so")
+    parser.add_argument("--self-check", action="store_true", help="the self-check must catch Triton's bugs, unaided")
+    options = parser.parse_args()
+    from pyfact.backends.cpp import LEVELS  # not at the top, which the processes of --self-check run too
+
+    bugs = TRITON if options.self_check else TRITON + CPP + AMX
+    is_caught = the_self_check_objects if options.self_check else a_test_fails
+    outcomes = []
     with scratch_copy() as copy:
-        for bug in TRITON + CPP + AMX:
-            if sys.argv[1:] and not bug.file.startswith(tuple(sys.argv[1:])):
+        for bug in bugs:
+            if not bug.file.startswith(tuple(options.files) or ""):
                 continue
             if bug in AMX and "amx" not in LEVELS:
                 print(f"not run, as this CPU has no AMX  {bug.file}: {bug.right.strip()}")
                 continue
-            source = (copy / bug.file).read_text()
-            if source.count(bug.right) != 1:
-                sys.exit(f"{bug.file} no longer has exactly one {bug.right!r}")
-            (copy / bug.file).write_text(source.replace(bug.right, bug.wrong))
-            if bug not in TRITON:
-                build(copy, "-O0")
-            pytest = "-m", "pytest", "-x", f"tests/{bug.test_file}.py", "-k", bug.tests
-            caught = python(copy, *pytest, quiet=True) == TESTS_FAILED
-            (copy / bug.file).write_text(source)
-            missed += not caught
-            print(f"{'caught' if caught else 'MISSED'}  {bug.file}: {bug.right.strip()}", flush=True)
-    sys.exit(bool(missed))
+            with planted(bug, copy):
+                outcomes.append(is_caught(bug, copy))
+            print(f"{'caught' if outcomes[-1] else 'MISSED'}  {bug.file}: {bug.right.strip()}", flush=True)
+    print(f"caught {sum(outcomes)} of {len(outcomes)}")
+    return not all(outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

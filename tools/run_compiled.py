@@ -7,6 +7,7 @@ import os
 import sys
 
 os.environ["TRITON_INTERPRET"] = "0"
+os.environ["PYFACT_SELF_CHECK"] = "0"
 
 import pytest
 from ttsem import ops, sanitize

@@ -6,6 +6,7 @@ A back end is a module here with `why_not(variant, device, dtype)` and `create(v
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,14 @@ VARIANTS = {
 
 class BackendUnavailable(RuntimeError):
     """A back end was asked for by name and cannot serve the call."""
+
+
+class Fault(str):
+    """A reason why a back end cannot serve a device that it is made for. `auto` does not pass over one in silence."""
+
+
+# A plan names its back end, but not who chose it. So the latest choice of Triton for a device stands for all.
+_triton_was_named: dict[torch.device, bool] = {}
 
 
 def _parse(name: str, source: str = "backend") -> tuple[str, str]:
@@ -61,12 +70,38 @@ def load(name: str) -> Backend:
     return importlib.import_module(f"{__name__}.{family}").create(variant)
 
 
+@functools.cache
+def _warn_once(name: str, device: torch.device, fault: Fault) -> None:
+    warnings.warn(f"pyfact takes the slower reference back end on {device}, and not {name}: {fault}", stacklevel=1)
+
+
+def is_named(device: torch.device) -> bool:
+    """Whether Triton runs on this device because it was asked for, and not by `auto`."""
+    return _triton_was_named.get(device, True)
+
+
+def step_aside(device: torch.device, fault: Fault) -> None:
+    """For a call that was given to Triton before the fault showed. If this returns, the reference is to serve it."""
+    if is_named(device):
+        raise BackendUnavailable(f"the triton back end cannot run on {device}: {fault}")
+    _warn_once("triton", device, fault)
+
+
+def _fused_for(device: torch.device) -> str:
+    return "cpp" if device.type == "cpu" else "triton"
+
+
 def _automatic(op: str, device: torch.device, dtype: torch.dtype) -> str:
-    fused = "cpp" if device.type == "cpu" else "triton"
+    fused = _fused_for(device)
     # The adapter's GEMMs are Triton's own, and in fp32 those run without tensor cores.
     if fused == "triton" and op == "uniadapter" and dtype == torch.float32:
         return "reference"
-    return "reference" if why_not(fused, device, dtype) else fused
+    if fused == "triton":
+        _triton_was_named[device] = False
+    reason = why_not(fused, device, dtype)
+    if isinstance(reason, Fault):
+        _warn_once(fused, device, reason)
+    return "reference" if reason else fused
 
 
 @torch.compiler.assume_constant_result
@@ -74,9 +109,14 @@ def _resolve(op: str, name: str | None, device: torch.device, dtype: torch.dtype
     if name is None:
         name = os.environ.get("PYFACT_BACKEND", "").strip() or "auto"
         _parse(name, "PYFACT_BACKEND")
-    if _parse(name)[0] == "auto":
+    family = _parse(name)[0]
+    if family == "auto":
         return _automatic(op, device, dtype), ""
-    return name, why_not(name, device, dtype) or ""
+    if reason := why_not(name, device, dtype):
+        return name, str(reason)  # the compiler takes no subclass for a constant
+    if family == "triton":
+        _triton_was_named[device] = True
+    return name, ""
 
 
 def choose(op: str, requested: str | None, device: torch.device, dtype: torch.dtype) -> str:

@@ -37,7 +37,7 @@ def test_triton_takes_the_stored_winner(tables, kernels_launched):
     assert tiles_used(20) == tiles_used(20) == tiles_used(20) == []  # the last is a replay, which a new table must end
     turns = iter(range(1000, 0, -1))  # each candidate is timed as faster than the one before
     lines = list(tune(torch.device(GPU), tables, [32], [20], [16], timer=lambda work: 2.0 ** next(turns)))
-    (table,) = map(tuning.read_table, tables.iterdir())
+    (table,) = map(tuning.read_table, tables.glob("*.json"))
     (winner,) = {(tiles.m, tiles.warps) for tiles in table.values()}
     assert len(lines) == len(table) == 8
     assert tiles_used(20) == tiles_used(31) == tiles_used(3) == tiles_used(200) == [winner, winner]

@@ -4,9 +4,11 @@ Attention that multiplies its scores out has no kernel here, and runs as in the 
 """
 
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
+from triton.runtime import driver
 
 from ...kernels import tuning
 from ...kernels.dense_weight import dense_weight
@@ -14,11 +16,13 @@ from ...kernels.primitives import INTERPRETED, dot_precision
 from ...kernels.product import Product
 from ...kernels.sum_terms import sum_terms
 from ...kernels.tiles import Tiles, gemm_candidates
+from .. import Fault
 from ..bank import Gathered
 from ..calls import (
     AdapterCall,
     AdapterGrads,
     AdapterState,
+    Backend,
     DenseWeightCall,
     LinearCall,
     LinearGrads,
@@ -30,7 +34,8 @@ from ..calls import (
 )
 from ..reference import Reference
 from . import adapter, linear, mixed, pfa
-from .replay import replayed
+from .replay import Audit, replayed
+from .self_check import Checked, failure_on
 
 
 class Triton(Reference):
@@ -39,11 +44,13 @@ class Triton(Reference):
     def __init__(self, variant: str) -> None:
         self.variant = variant
 
-    def run(self, key: Hashable, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+    def run(
+        self, key: Hashable, work: Work, arguments: Sequence[Tensor | None], audit: Audit | None = None
+    ) -> list[Tensor]:
         assert arguments[0] is not None
         device = arguments[0].device
-        settings = dot_precision(torch.float32), tuning.stored_table(tuning.table_name(device))
-        return replayed((key, device), settings, work, arguments)
+        settings = dot_precision(torch.float32), tuning.stored_table(tuning.table_name(device)), audit
+        return replayed((key, device), settings, work, arguments, audit)
 
     def fused_tiles(self, product: Product) -> Tiles | None:
         if self.variant == "cublas":
@@ -111,13 +118,17 @@ def why_not(variant: str, device: torch.device, dtype: torch.dtype) -> str | Non
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"it computes in float32, float16 or bfloat16, and this call is in {dtype}"
     if device.type == "cpu" and INTERPRETED.value:
-        return None
+        return failure_on(device)
     if device.type != "cuda":
         return f"it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1, and these are on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or newer"
-    return None
+    try:
+        driver.active.get_current_target()
+    except Exception as error:  # what a missing compiler, header or library raises differs by version
+        return Fault(f"Triton cannot build its launcher, which needs a C compiler and Python's headers ({error})")
+    return failure_on(device)
 
 
-def create(variant: str) -> Triton:
-    return Triton(variant)
+def create(variant: str) -> Backend:
+    return cast(Backend, Checked(Triton(variant)))

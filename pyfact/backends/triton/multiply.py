@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.gemm import LowRank, gemm
+from ...kernels.launch import planned_rows
 from ...kernels.pack import Packed
 from ...kernels.product import Product
 from ...kernels.project import project
@@ -25,7 +26,8 @@ def _depth(product: Product) -> int:
 
 def packing_is_cheaper(product: Product) -> bool:
     """Whether to copy the weights, and not to seed the output. It pays for wide outputs, many rows and many weights."""
-    rows, inner, outer = product.rows, product.layout.inner.width, product.layout.outer.width
+    rows = planned_rows(product.rows)
+    inner, outer = product.layout.inner.width, product.layout.outer.width
     weights, added = product.frozen.weights, _depth(product) - inner
     multiply_add = HALF_MULTIPLY_ADD if is_half(product.dtype) else FP32_MULTIPLY_ADD
     packing = 2 * inner * outer + rows * outer * added * multiply_add

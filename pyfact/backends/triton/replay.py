@@ -5,8 +5,8 @@ on a tensor's values, so it is done once for each set of shapes. A recording hol
 """
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,15 +16,31 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...kernels.launch import Launch, route
+from ...kernels.launch import Launch, sending_to
+from ...kernels.variants import Unchecked, Variant, variant_of
 from ..calls import Work
 
 KEPT = 512  # recordings
-_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 # What Inductor's own generated code calls, at a third of the cost of `empty_strided` and `as_strided`.
 _ALLOCATE = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}  # type: ignore[attr-defined]
 _REINTERPRET = guards._reinterpret_tensor  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Recording(NamedTuple):
+    replay: Work
+    variant: Variant  # its kernels and ops, whatever the shapes
+
+
+class Audit(Protocol):
+    """What the self-check knows of one device."""
+
+    @property
+    def compiled(self) -> Container[Hashable]:
+        """The compiled kernels that have passed."""
+
+    def replay(self, recording: Recording, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]: ...
 
 
 class _Base(NamedTuple):
@@ -44,8 +60,11 @@ class _Line(NamedTuple):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, arguments: Sequence[Tensor | None]) -> None:
+    def __init__(self, arguments: Sequence[Tensor | None], audit: Audit | None) -> None:
         super().__init__()
+        self.audit = audit
+        self.variants: list[Variant] = []
+        self.ops: list[str] = []
         self.bases, self.lines = WeakIdKeyDictionary(), list[_Line]()
         self.constants: dict[str, object] = {}
         self.reads: set[str] = set()
@@ -88,11 +107,17 @@ class _Recorder(TorchDispatchMode):
         self.lines.append(_Line(code, self.reads, allocates, list(writes)))
         self.reads = set()
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> Hashable:
         options = {"grid": (launch.programs,), "warmup": False, **launch.constants}
-        self._add(f"{self._constant(launch.kernel)}.run{self._arguments(launch.arguments, options, as_pointer=True)}")
+        code = f"{self._constant(launch.kernel)}.run{self._arguments(launch.arguments, options, as_pointer=True)}"
         with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
-            launch.run()
+            compiled = launch.run()
+        if self.audit is not None:
+            self.variants.append(variant_of(launch))
+            if compiled is not None:  # a replay on pointers of another alignment gets another kernel
+                code = f"if {code} not in {self._constant(self.audit.compiled)}: raise {self._constant(Unchecked)}"
+        self._add(code)
+        return compiled
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
@@ -102,10 +127,11 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
+        self.ops.append(op.__name__)
         results = list(result) if isinstance(result, tuple | list) else [result]
         if op.is_view or op.overloadpacket.__name__ == "_unsafe_view":
             self.bases.update({view: self.bases[args[0]] for view in results})
-        elif op.overloadpacket.__name__ in _ALLOCATIONS:
+        elif op.overloadpacket.__name__ in ALLOCATIONS:
             name, layout = self._define(result), (tuple(result.shape), result.stride(), result.dtype)
             code = self._constant(_ALLOCATE[result.device.type]) + self._arguments(layout, {})
             self._add(f"{name} = {code}", [name], allocates=name)
@@ -117,7 +143,7 @@ class _Recorder(TorchDispatchMode):
             self._add(f"{', '.join(names)}{',' * isinstance(result, tuple | list)} = {code}", names)
         return result
 
-    def finish(self, results: Sequence[Tensor]) -> Work:
+    def finish(self, results: Sequence[Tensor]) -> Recording:
         """Each array is freed after its last use, as it was in the run."""
         body = [f"return {self._code(list(results))}"]
         needed = self.reads
@@ -128,24 +154,22 @@ class _Recorder(TorchDispatchMode):
                 needed |= line.reads
         source = "\n ".join(["def replay(arguments):", f"{', '.join(self.arguments)}, = arguments", *reversed(body)])
         exec(source, self.constants)  # only names and whole numbers are written into it
-        return self.constants.pop("replay")  # type: ignore[return-value]
+        kernels = ", ".join(dict.fromkeys(variant.name for variant in self.variants))
+        variant = Variant.of(f"the replay of {kernels or 'a node'}", (*self.variants, *self.ops))
+        return Recording(self.constants.pop("replay"), variant)  # type: ignore[arg-type]
 
 
-def _record(work: Work, arguments: Sequence[Tensor | None]) -> tuple[list[Tensor], Work]:
-    recorder = _Recorder(arguments)
-    route.send = recorder.launch
-    try:
-        with recorder:
-            results = work(arguments)
-    finally:
-        route.send = Launch.run
+def _record(work: Work, arguments: Sequence[Tensor | None], audit: Audit | None) -> tuple[list[Tensor], Recording]:
+    recorder = _Recorder(arguments, audit)
+    with sending_to(recorder.launch), recorder:
+        results = work(arguments)
     return results, recorder.finish(results)
 
 
 class _Entry:
     def __init__(self) -> None:
         self.settings: object = None
-        self.replay: Work | None = None
+        self.recording: Recording | None = None
 
 
 @functools.lru_cache(KEPT)
@@ -157,19 +181,22 @@ def forget() -> None:
     _entry.cache_clear()
 
 
-def replayed(key: Hashable, settings: object, work: Work, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+def replayed(
+    key: Hashable, settings: object, work: Work, arguments: Sequence[Tensor | None], audit: Audit | None = None
+) -> list[Tensor]:
     """work(arguments), which depends only on its key, the settings, and the arguments' shapes, strides and dtypes.
 
     It is recorded when it comes a second time, so a shape that never returns costs nothing more.
     """
     entry = _entry((key, *[None if t is None else (t.shape, t.stride(), t.dtype) for t in arguments]))
     if entry.settings != settings:
-        entry.replay, entry.settings = None, settings
+        entry.recording = None
+        entry.settings = settings
         return work(arguments)
-    if entry.replay is not None:
-        return entry.replay(arguments)
+    if (recording := entry.recording) is not None:
+        return recording.replay(arguments) if audit is None else audit.replay(recording, work, arguments)
     tensors = [id(tensor) for tensor in arguments if tensor is not None]
     if len(set(tensors)) < len(tensors):  # a recording could not tell them apart
         return work(arguments)
-    results, entry.replay = _record(work, arguments)
+    results, entry.recording = _record(work, arguments, audit)
     return results
