@@ -13,7 +13,7 @@ from pyfact.train.data.sources import digits
 from pyfact.train.results.scores import Evaluation
 from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.language import DEFAULTS
+from pyfact.train.tasks.blip import DEFAULTS
 from pyfact.train.tasks.questions import Answer, Questions
 from pyfact.train.tasks.task import make_accelerator
 

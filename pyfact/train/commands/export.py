@@ -11,11 +11,11 @@ from ... import checks
 from ...checkpoints.lora import export_lora
 from ...config import FacTConfig
 from ...models.merging import foldable, merge
-from ..backbones import is_timm
 from ..media.preprocessing import Preprocess
 from ..notes import note
+from ..pretrained.backbones import is_timm
+from ..tasks.blip import LanguageTask
 from ..tasks.classification import Classification, logits_of
-from ..tasks.language import LanguageTask
 from ..tasks.trained import Trained
 from .export_folder import exporting
 

@@ -9,12 +9,12 @@ from accelerate import Accelerator
 
 from ...checkpoints.adapter import save_adapter
 from ...models.lifecycle import apply, is_sharded
-from ..backbones import unshadowed
 from ..data.examples import TEXT_KINDS, Splits, media_key
 from ..data.sources import read_for_training
 from ..media.decoded import Decoded, readable
 from ..media.images import open_image
 from ..notes import note
+from ..pretrained.backbones import unshadowed
 from ..results.plots import plot_confusion, plot_curves
 from ..results.scores import Evaluation, Metrics
 from ..run.graphs import check_capturable
@@ -22,7 +22,7 @@ from ..run.loop import backend_in_use, best_epoch, fit, precision_in_use
 from ..run.progress_file import ProgressFile, trainable
 from ..run.run_folder import CONFUSION, CURVES, METRICS, PROGRESS, RunFolder, locked, write_json
 from ..settings import Settings
-from ..tasks import classification, language
+from ..tasks import blip, classification
 from ..tasks.classes import note_slips
 from ..tasks.classification import Classification
 from ..tasks.task import Task, make_accelerator
@@ -53,7 +53,7 @@ def recorded(settings: Settings) -> Settings:
 
 def _completed(settings: Settings, kind: str, start: Trained | None) -> Settings:
     """With the task's defaults, and checked."""
-    defaults = language.DEFAULTS if kind in TEXT_KINDS else classification.DEFAULTS
+    defaults = blip.DEFAULTS if kind in TEXT_KINDS else classification.DEFAULTS
     if settings.model is None:
         settings = replace(settings, model=unshadowed(str(defaults["model"])))
     settings = settings.with_defaults(**defaults)

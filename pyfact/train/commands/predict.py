@@ -17,8 +17,8 @@ from ..data.spreadsheets import guarded
 from ..media.folders import files_in, images_in, is_image, is_video
 from ..notes import printable
 from ..results.plots import Strip, plot_frames
+from ..tasks.blip import LanguageTask
 from ..tasks.classification import Classification
-from ..tasks.language import LanguageTask
 from ..tasks.questions import Questions
 from ..tasks.retrieval import Retrieval
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..notes import excerpt, note, some
 from .examples import CLASSES, MULTI_LABEL, QUESTIONS, RETRIEVAL, SPLIT_NAMES, Example, Row, Splits
-from .records import Cells, Twice, csv_records, json_records, key
+from .parsing import Cells, Twice, csv_records, json_records, key
 from .spreadsheets import unguarded
 from .text_files import TextFile, composed
 

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, cached_file
 
-from ..backbones import is_timm, native_size, patch_size, quietly
 from ..notes import note
+from ..pretrained.backbones import is_timm, native_size, patch_size, quietly
 from ..settings import Settings
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -14,12 +14,12 @@ from torchvision.transforms import InterpolationMode, v2
 from transformers import AutoConfig, PreTrainedModel
 
 from ...models.family import find_blocks
-from ..backbones import add_drop_path, classifier_paths, is_timm, load_pretrained, patch_size, quietly
 from ..data.examples import MULTI_LABEL, Example, Splits
 from ..media.clips import read_image
 from ..media.decoded import Decoded
 from ..media.preprocessing import Preprocessing, preprocess_for
 from ..notes import printable
+from ..pretrained.backbones import add_drop_path, classifier_paths, is_timm, load_pretrained, patch_size, quietly
 from ..results.scores import THRESHOLD, Evaluation, score_classes, score_labels
 from ..run.graphs import Batch
 from ..settings import Settings

@@ -10,7 +10,7 @@ from ..data.examples import Row
 from ..notes import printable
 from ..results.scores import Evaluation, against_chance
 from ..run.graphs import Batch
-from .language import LanguageTask
+from .blip import LanguageTask
 from .task import Runner
 
 MAX_ANSWER_TOKENS = 16

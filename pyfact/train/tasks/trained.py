@@ -8,13 +8,13 @@ import torch
 
 from ...checkpoints import format as adapter_format
 from ...checkpoints.adapter import install
-from ..backbones import add_drop_path, unshadowed
 from ..data.examples import CLASSES, QUESTIONS, RETRIEVAL, TEXT_KINDS, Splits
 from ..media.preprocessing import stored_preprocessing
+from ..pretrained.backbones import add_drop_path, unshadowed
 from ..settings import Settings, make_settings, settings_of
+from .blip import LanguageTask
 from .classes import classes_of
 from .classification import Classification, class_layers, load_classifier, set_input_size
-from .language import LanguageTask
 from .questions import Questions
 from .retrieval import Retrieval
 

@@ -8,11 +8,11 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from ...models.video import VideoBlip
-from ..backbones import load_pretrained
 from ..data.examples import Row, Splits
 from ..media.clips import read_frames
 from ..media.decoded import Decoded
 from ..media.preprocessing import preprocess_for, stored_preprocessing
+from ..pretrained.backbones import load_pretrained
 from ..run.graphs import Batch
 from ..settings import Settings
 from .task import Task

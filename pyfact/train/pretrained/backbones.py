@@ -10,8 +10,8 @@ from torch import nn
 from torchvision.ops import StochasticDepth
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..models.family import PreNorm, find_blocks
-from .notes import note
+from ...models.family import PreNorm, find_blocks
+from ..notes import note
 
 USUAL_SIZE = 224
 

@@ -1,0 +1,1 @@
+"""Models of transformers and timm, as the tasks need them."""
