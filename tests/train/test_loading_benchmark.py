@@ -20,9 +20,7 @@ def test_wrong_frames_are_not_timed(tmp_path):
         sampling.check(file, 30)
 
 
-def test_a_missed_target_is_marked():
-    shares = {name: {"cached": share, "uncached": 0.9} for name, share in (("a", 0.049), ("b", 0.05))}
-    times = {name: {"milliseconds": [1, ratio], "ratio": ratio} for name, ratio in (("a", 2), ("b", 2.1))}
-    memory = {"1000": 10**6, "4000": 16 * 10**6}
-    for text in (loading.epochs_table(shares), loading.sampling_table(times), loading.retrieval_table(memory)):
-        assert ["missed" in line for line in text.splitlines()[2:]] == [False, True]
+def test_the_tables_show_the_figures():
+    assert loading.epochs_table({"a": {"cached": 0.049, "uncached": 0.9}}).endswith("| a | 90% | 4.9% |")
+    assert loading.sampling_table({"a": {"milliseconds": [1, 2.1], "ratio": 2.1}}).endswith("| 1 ms | 2 ms | 2.10 |")
+    assert loading.retrieval_table({"4000": 16 * 10**6}).endswith("| 4,000 | 16 MB | 4.0 kB |")
