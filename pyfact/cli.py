@@ -41,7 +41,7 @@ def finetune(
     ] = None,
     data: Annotated[
         str,
-        Option(help="digits, a folder of class folders, a VTAB-1K task, or a table of labels, questions or captions."),
+        Option(help="digits, a table of labels, questions or captions, class folders, or a VTAB-1K task."),
     ] = "digits",
     eval_data: Annotated[str | None, Option(help="Evaluate on this, instead of a split of --data.")] = None,
     start: Annotated[
@@ -80,12 +80,13 @@ def finetune(
     """Train an adapter and evaluate it. The same command again resumes a run that was killed."""
     given = {name: value for name, value in locals().items() if name not in ("out", "overwrite")}
     settings = make_settings(**given)
+    from .train.commands.finetune import continuing
     from .train.commands.finetune import finetune as train
     from .train.tasks.trained import Trained
 
     trained = None if start is None else Trained(start, model)
     if trained is not None:
-        settings = trained.inherited(given)
+        settings = continuing(trained, given)
     run = train(settings, out.expanduser(), overwrite=overwrite, start=trained)
     if is_main_process():
         print(printable(run.summary))
@@ -98,15 +99,18 @@ def evaluate(
     out: Annotated[Path | None, Option(metavar="FILE", help="Gets the JSON. Default: standard output.")] = None,
     model: Backbone = None,
     skip_bad: SkipBad = False,
+    include_trained: Annotated[
+        bool, Option("--include-trained", help="Score what the adapter was trained on too, as to find wrong labels.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no earlier evaluation.")] = False,
 ) -> None:
-    """Score a saved adapter, and list the files that it gets wrong."""
+    """Score a saved adapter on what it was not trained on, and list the files that it gets wrong."""
     from .train.commands import evaluate as scoring
     from .train.tasks.trained import Trained
 
     if out is not None and not overwrite:
         scoring.check_replaceable(out.expanduser())
-    evaluation, report = scoring.evaluate(Trained(adapter, model), data, skip_bad)
+    evaluation, report = scoring.evaluate(Trained(adapter, model), data, skip_bad, include_trained)
     if is_main_process() and out is None:
         print(json.dumps(report, indent=2))
     elif is_main_process() and out is not None:
@@ -154,27 +158,16 @@ def predict(
     model: Backbone = None,
 ) -> None:
     """Print labels and their probabilities for each image, or answers, or how well captions match."""
-    from .train.commands import predict as serving
-    from .train.data.examples import QUESTIONS
-    from .train.tasks.classification import Classification
+    from .train.commands.predict import predict as serve
+    from .train.results.printer import FORMATS
+    from .train.tasks.task import Request
     from .train.tasks.trained import Trained
 
-    checks.check_choice("--format", style, serving.FORMATS)
+    checks.check_choice("--format", style, FORMATS)
     if not any(map(os.path.exists, paths)):
         raise FileNotFoundError(f"{some(paths)} {'does' if len(paths) == 1 else 'do'} not exist")
-    trained = Trained(adapter, model)
-    task = trained.served()
-    if isinstance(task, Classification):
-        if question or caption or plot:
-            raise ValueError(f"{adapter} classifies images, so it takes no --question, --caption or --plot")
-        failures = serving.classify(task, paths, top_k, style)
-    else:
-        flag, texts, other = (
-            ("--question", question, caption) if trained.kind == QUESTIONS else ("--caption", caption, question)
-        )
-        if not texts or other or top_k:
-            raise ValueError(f"{adapter} was trained for {trained.kind}: give {flag}, and only that")
-        failures = serving.read(task, paths, texts, plot, style)
+    request = Request(paths, top_k=top_k, question=question or (), caption=caption or (), plot=plot)
+    failures = serve(Trained(adapter, model), request, style)
     if failures:
         raise typer.Exit(1)
 

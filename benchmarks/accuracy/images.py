@@ -12,10 +12,11 @@ import pyfact
 from pyfact.config import Config
 from pyfact.models.family import find_blocks
 from pyfact.train.data.examples import Example, Splits
+from pyfact.train.pretrained.classifiers import logits_of
 from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.classification import classification_task, logits_of
-from pyfact.train.tasks.task import make_accelerator
+from pyfact.train.tasks.classification import Classification
+from pyfact.train.tasks.runner import make_accelerator
 
 from .common import Run, RunLog, fashion_mnist, labelled, make_parser
 
@@ -50,7 +51,7 @@ def add_prompts(model: nn.Module) -> None:
 
 
 def train(method: Config | str, settings: Settings, data: Splits[Example], backend: str = "auto") -> Run:
-    task = classification_task(settings, data)
+    task = Classification(settings, data)
     if not isinstance(method, str):
         pyfact.apply(task.model, method)
     elif method == "full":
@@ -71,7 +72,7 @@ def train(method: Config | str, settings: Settings, data: Splits[Example], backe
 @torch.no_grad()
 def solve_probe(strength: float, settings: Settings, data: Splits[Example]) -> Run:
     """A few epochs leave a linear head short of its best, which would flatter the other methods."""
-    task = classification_task(settings, data).eval()
+    task = Classification(settings, data).eval()
     task.model.classifier = nn.Identity()
 
     def features(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:

@@ -8,14 +8,14 @@ from dataclasses import replace
 from statistics import fmean
 
 import pyfact
-from pyfact.train.data.examples import QUESTIONS, Example, Row, Splits
+from pyfact.train.data.examples import Example, Splits
 from pyfact.train.data.sources import digits
 from pyfact.train.results.scores import Evaluation
 from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.blip import DEFAULTS
+from pyfact.train.tasks.blip import Row
 from pyfact.train.tasks.questions import Answer, Questions
-from pyfact.train.tasks.task import make_accelerator
+from pyfact.train.tasks.runner import make_accelerator
 
 from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 
@@ -88,10 +88,13 @@ class Experiment:
         train = fashion_mnist(options.data, "train", options.train_images + options.train_clips)
         test, handwriting = fashion_mnist(options.data, "t10k", max(options.test_images, options.test_clips)), digits()
         self.images = Splits(
-            QUESTIONS, "images", questions(train[: options.train_images]), test=questions(test[: options.test_images])
+            Questions.kind,
+            "images",
+            questions(train[: options.train_images]),
+            test=questions(test[: options.test_images]),
         )
         self.clips = Splits(
-            QUESTIONS,
+            Questions.kind,
             "clips",
             questions(train[options.train_images :], handwriting.train),
             test=questions(test[: options.test_clips], handwriting.test),
@@ -129,7 +132,7 @@ class Experiment:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = make_parser(__doc__, "accuracy-questions.json", str(DEFAULTS["model"]), SIZES)
+    parser = make_parser(__doc__, "accuracy-questions.json", str(Questions.defaults["model"]), SIZES)
     parser.add_argument("--only", default="", help="the runs whose names hold this text, such as images/ or clips/")
     options = parser.parse_args(arguments)
     log, experiment = RunLog.for_options(options), Experiment(options)

@@ -11,9 +11,9 @@ from unittest import mock
 import transformers as hf
 
 from pyfact.train.commands.finetune import finetune
-from pyfact.train.run.graphs import Batch
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.task import Runner
+from pyfact.train.tasks.feed import Batch
+from pyfact.train.tasks.runner import Runner
 
 from .media import RATE, save_blip, save_dinov2_small, view, write_video
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import transformers as hf
 
-from pyfact.train.data.examples import RETRIEVAL, Row, Splits
+from pyfact.train.data.examples import Splits
 from pyfact.train.settings import Settings
+from pyfact.train.tasks.blip import Row
 from pyfact.train.tasks.retrieval import Retrieval
 
 from .media import save_blip, view
@@ -24,7 +25,7 @@ def _peak_bytes() -> int:
 def _growth(folder: Path, pairs: int) -> int:
     """Of the process's resident memory, at its peak."""
     rows = [Row(folder / f"{index}.png", " ".join(f"{index:05}")) for index in range(pairs)]
-    task = Retrieval(Settings(str(folder / "blip"), image_size=16), Splits(RETRIEVAL, "")).eval()
+    task = Retrieval(Settings(str(folder / "blip"), image_size=16), Splits(Retrieval.kind, "")).eval()
     task.scored(rows[:64], 32)  # what is allocated once does not count
     Path("/proc/self/clear_refs").write_text("5")  # sets the peak back to the present size
     before = _peak_bytes()

@@ -25,3 +25,7 @@ def some(names: Sequence[object], most: int = 5) -> str:
 
 def excerpt(text: str, length: int = 120) -> str:
     return repr(text[:length]) + "..." * (len(text) > length)
+
+
+def flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"

@@ -8,7 +8,7 @@ from ..config import Config, FacTConfig, UniAdapterConfig
 
 METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "uniadapter")
 MAX_IMAGE_SIZE = 2048
-_LORAS = {"lora": ("matrix_batch", ("q", "v")), "lora-all": ("lora", None)}  # the format, and the roles
+_LORA_ROLES = {"lora": ("q", "v"), "lora-all": None}
 _NO_EFFECT = ("cuda_graph", "cache_gb")  # on the result
 
 PRESETS: dict[str, dict[str, object]] = {
@@ -90,20 +90,25 @@ class Settings:
         scale = {} if self.scale is None else {"scale": self.scale}
         if self.method == "uniadapter":
             return UniAdapterConfig(64 if self.rank is None else self.rank, head=head, **scale)  # type: ignore[arg-type]
-        kind, roles = _LORAS.get(self.method or "", (self.method or "tt", None))
-        rank = 8 if self.rank is None else self.rank
-        return FacTConfig(kind, rank, dropout=self.dropout, roles=roles, head=head, **scale)  # type: ignore[arg-type]
+        method = self.method or "tt"
+        return FacTConfig(
+            format="lora" if method in _LORA_ROLES else method,
+            rank=8 if self.rank is None else self.rank,
+            dropout=self.dropout,
+            roles=_LORA_ROLES.get(method),
+            head=head,
+            **scale,  # type: ignore[arg-type]
+        )
 
 
 def settings_of(config: Config) -> dict[str, object]:
     """The values that describe an existing adapter."""
     if isinstance(config, UniAdapterConfig):
         return {"method": "uniadapter", "rank": config.bottleneck, "scale": config.scale, "dropout": 0.0}
-    method = next((name for name, lora in _LORAS.items() if lora == (config.format, config.roles)), config.format)
-    rank = config.rank if isinstance(config.rank, int) else None
+    is_on_every_linear = config.format == "lora" and config.roles is None
     return {
-        "method": method if method in METHODS else None,
-        "rank": rank,
+        "method": "lora-all" if is_on_every_linear else config.format,
+        "rank": config.rank if isinstance(config.rank, int) else None,
         "scale": config.scale,
         "dropout": config.dropout,
     }

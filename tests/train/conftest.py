@@ -1,5 +1,6 @@
 """Tiny models on disk, and data that they can learn."""
 
+import gc
 import json
 import sys
 from fractions import Fraction
@@ -12,6 +13,11 @@ import transformers as hf
 from PIL import Image
 
 from pyfact.__main__ import main
+from pyfact.train.commands import finetune as finetuning
+from pyfact.train.data.digests import Digests, TrainedOn
+from pyfact.train.data.holdout import Holdout
+from pyfact.train.data.sources import read_source
+from pyfact.train.tasks import COLUMNS
 from tests import zoo
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (20, 40, 230)}
@@ -59,6 +65,14 @@ def write_table(file, header, rows):
     return file
 
 
+def read(source):
+    return read_source(str(source), COLUMNS)
+
+
+def divided(data):
+    return Holdout(Digests(data.all), TrainedOn()).divided(data)
+
+
 def run_pyfact(*args):
     """A failure raises SystemExit with its message."""
     with pytest.MonkeyPatch.context() as patch:
@@ -68,6 +82,14 @@ def run_pyfact(*args):
         except SystemExit as stop:
             if stop.code:
                 raise
+
+
+@pytest.fixture(autouse=True)
+def _quick_runs(monkeypatch):
+    """Drawing and collecting garbage would be most of a tiny run's time. The shared `run` does both."""
+    monkeypatch.setattr(finetuning, "plot_curves", lambda *_: None)
+    monkeypatch.setattr(finetuning, "plot_confusion", lambda *_: None)
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 @pytest.fixture(scope="session")
@@ -97,12 +119,12 @@ def blip(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def colours(tmp_path_factory):
-    """Eleven images of each of three classes: 27 to train on, which no batch here divides."""
+    """Eleven images of each of three classes. They are not compressed, so that any zlib gives the same split."""
     folder = tmp_path_factory.mktemp("colours")
     for colour in COLOURS:
         (folder / colour).mkdir()
         for index in range(11):
-            swatch(colour, index).save(folder / colour / f"{index}.png")
+            swatch(colour, index).save(folder / colour / f"{index}.png", compress_level=0)
     return folder
 
 

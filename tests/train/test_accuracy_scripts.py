@@ -32,14 +32,14 @@ def runs_in(data):
 
 
 def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
-    calls, make_task = [], images.classification_task
+    calls, make_task = [], images.Classification
 
     def watched(settings, split):
         brightness = {np.asarray(example.media).min() >= 200 for example in split.test}
         calls.append((len(split.train), len(split.test), *brightness))
         return make_task(settings, split)
 
-    monkeypatch.setattr(images, "classification_task", watched)
+    monkeypatch.setattr(images, "Classification", watched)
     given = arguments(vit, data, train_images=20, test_images=10, seeds=1)
     images.main(given)
     methods = len([*images.METHODS, images.SOLVED_PROBE])

@@ -9,8 +9,8 @@ import transformers as hf
 
 import pyfact
 from pyfact.train.media.preprocessing import preprocess_for
+from pyfact.train.pretrained.classifiers import load_classifier
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.classification import load_classifier
 from tests import zoo
 from tests.train.conftest import COLOURS, save, scene
 
@@ -102,3 +102,10 @@ def test_a_folder_named_as_the_hub_id_is_never_taken_in_silence(command, run, vi
     zoo.build("vit", seed=1).save_pretrained("maker/vit")
     with pytest.raises(SystemExit, match="trained on the backbone maker/vit"):
         command("predict", "run", file)
+
+
+def test_no_kernels_are_fetched_from_the_hub(vit, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hf.PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
+    load_classifier(str(vit), list(COLOURS))
+    assert not any(asked) and len(asked) == 1

@@ -5,10 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
+from pyfact import FacTConfig
 from pyfact.checkpoints import format as adapter_format
 from pyfact.train.commands import vtab
 from pyfact.train.run import loop
-from pyfact.train.settings import METHODS
+from pyfact.train.settings import METHODS, Settings
 from tests.train.conftest import COLOURS, metrics_of, swatch, write_video
 
 
@@ -21,9 +22,30 @@ def test_finetune_then_predict(method, command, vit, colours, tmp_path):
     assert metrics["accuracy"] == 1 and metrics["history"][-1]["loss"] < metrics["history"][0]["loss"]
     assert f"images/s, {metrics['backend']} back end" in printed
     assert f"2 of 2 blocks fused on {metrics['backend']}; {metrics['precision']}" in printed
-    assert Image.open(tmp_path / "curves.png").width > 500 and not (tmp_path / "progress.pt").exists()
+    assert not (tmp_path / "progress.pt").exists()
     lines = command("predict", tmp_path, *(colours / colour / "0.png" for colour in COLOURS)).splitlines()
     assert [line.split("\t")[1] for line in lines] == list(COLOURS)
+
+
+def test_a_run_draws_its_curves_and_mistakes(run):
+    assert Image.open(run / "curves.png").width > 500 and Image.open(run / "confusion.png").width > 300
+
+
+def test_lora_is_lora_on_q_and_v_and_an_adapter_of_its_earlier_kind_goes_on(
+    finetune, command, timm_vit, colours, tmp_path, monkeypatch
+):
+    finetune(colours, "--model", timm_vit, "--method", "lora", "--epochs", 1)
+    stored = adapter_format.read(tmp_path / "run")
+    assert (stored.config.format, stored.config.roles) == ("lora", ("q", "v"))
+    assert metrics_of(tmp_path / "run")["trainable_parameters"] == 2 * 2 * (2 * 8 * 24) + 3 * 25
+
+    earlier = FacTConfig("matrix_batch", 8, roles=("q", "v"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Settings, "adapter_config", lambda *_: earlier)
+        _, metrics = finetune(colours, "--method", "lora", out=tmp_path / "old")
+    assert json.loads(command("evaluate", tmp_path / "old", "--data", colours))["accuracy"] == metrics["accuracy"]
+    finetune(colours, "--from", tmp_path / "old", "--method", "lora", "--epochs", 1, out=tmp_path / "on")
+    assert adapter_format.read(tmp_path / "on").config == earlier
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the run would take the GPU")
@@ -62,16 +84,16 @@ def test_a_killed_run_ends_as_an_unbroken_one(command, vit, colours, tmp_path, m
         "--out",
     )
     command(*arguments, tmp_path / "unbroken")
-    train_epoch, seen = loop._train_epoch, []
+    train_epoch, seen = loop.Training.epoch, []
 
-    def dying(runner, optimizer, settings, epoch, advance):
+    def dying(training, epoch, advance):
         seen.append(epoch)
-        loss = train_epoch(runner, optimizer, settings, epoch, advance)
+        loss = train_epoch(training, epoch, advance)
         if seen == [0, 1, 2]:
             raise SystemExit("killed")
         return loss
 
-    monkeypatch.setattr(loop, "_train_epoch", dying)
+    monkeypatch.setattr(loop.Training, "epoch", dying)
     with pytest.raises(SystemExit, match="killed"):
         command(*arguments, tmp_path / "broken")
     with pytest.raises(SystemExit, match="holds an earlier run"):
@@ -206,8 +228,5 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
     assert final["settings"]["scale"] == max(search, key=lambda scale: search[scale]["accuracy"])
     assert (final["settings"]["dropout"], final["settings"]["drop_path"], final["settings"]["lr"]) == (0.1, 0.1, 1e-3)
     (out / "kitti" / "metrics.json").unlink()
-    for name in ("cuda_graph", "start", "augment", "balance", "skip_bad", "steady", "cache_gb"):
-        del final["settings"][name]  # as the first release recorded them
-    (out / "dtd" / "metrics.json").write_text(json.dumps(final))
     command(*arguments, "--overwrite")
     assert runs[6:] == [out / "kitti"]

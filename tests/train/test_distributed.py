@@ -13,6 +13,8 @@ from pyfact.checkpoints import format as adapter_format
 from tests.oracle import ROOT
 from tests.train.conftest import write_table
 
+pytestmark = pytest.mark.slow
+
 
 def launch(launcher, *arguments):
     with socket.socket() as probe:

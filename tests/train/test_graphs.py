@@ -7,10 +7,11 @@ import torch
 
 import pyfact
 from pyfact.train.commands import finetune
-from pyfact.train.data.examples import Row, Splits
+from pyfact.train.data.examples import Splits
 from pyfact.train.run import graphs
 from pyfact.train.settings import Settings
-from pyfact.train.tasks.trained import TEXT_TASKS
+from pyfact.train.tasks import TASKS
+from pyfact.train.tasks.blip import Row
 from tests.oracle import GPU
 
 
@@ -41,7 +42,7 @@ def capturing(monkeypatch):
 
 
 def test_a_graphed_run_learns_what_a_plain_one_does(capturing, command, vit, colours, tmp_path):
-    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 3, "--batch-size", 8, "--dropout", 0.2
+    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 3, "--batch-size", 7, "--dropout", 0.2
     losses = []
     for out, flags in ((tmp_path / "plain", ()), (tmp_path / "graphed", ["--cuda-graph"])):
         command(*arguments, "--precision", "fp32", "--out", out, *flags)
@@ -67,12 +68,12 @@ def test_it_needs_cuda(command, vit, colours, tmp_path):
 
 
 @pytest.mark.skipif(GPU == "cuda", reason="it counts in Triton's interpreter")
-@pytest.mark.parametrize("kind", TEXT_TASKS)
+@pytest.mark.parametrize("kind", ["questions", "retrieval"])
 def test_a_text_tasks_step_needs_no_value_on_the_host(kind, blip, colours, monkeypatch):
     from benchmarks.tally import tally
 
     rows = [Row(colours / "red", "a red square", "red"), Row(colours / "blue" / "0.png", "what ?", "a blue square")]
-    task = TEXT_TASKS[kind](Settings(model=str(blip), frames=3), Splits(kind, "", rows)).train()
+    task = TASKS[kind](Settings(model=str(blip), frames=3), Splits(kind, "", rows)).train()
     pyfact.apply(task.model, pyfact.UniAdapterConfig(4, head=task.heads))
     batch = task.collate(rows)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)  # else transformers reads its masks

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from pyfact.checkpoints import format as adapter_format
-from pyfact.train.commands.predict import Printer
 from pyfact.train.data.examples import CLASSES, MULTI_LABEL, Example, Splits
+from pyfact.train.results.printer import Printer
 from pyfact.train.run import loop
 from pyfact.train.settings import Settings
-from pyfact.train.tasks import classification
-from pyfact.train.tasks.task import make_accelerator
+from pyfact.train.tasks import TASKS, classification
+from pyfact.train.tasks.runner import make_accelerator
 from tests.train.conftest import COLOURS, metrics_of, run_pyfact, save, scene, swatch, write_table
 
 NEXT = {"red": "green", "green": "blue", "blue": "red"}
@@ -30,8 +30,8 @@ def lines_of(printed):
     return [json.loads(line) for line in printed.splitlines()]
 
 
-def task_on(vit, examples, kind=CLASSES):
-    return classification.classification_task(Settings(str(vit), data=""), Splits(kind, "", examples))
+def task_on(vit, examples, kind=CLASSES, **settings):
+    return TASKS[kind](Settings(str(vit), data="", **settings), Splits(kind, "", examples))
 
 
 def test_validation_data_chooses_the_epoch_and_test_data_never_does(finetune, colours, tmp_path, monkeypatch):
@@ -54,7 +54,6 @@ def test_validation_data_chooses_the_epoch_and_test_data_never_does(finetune, co
         assert (metrics["best_epoch"], metrics["scored_on"], metrics["test_examples"]) == (epoch, "test", 9)
         assert adapter_format.read(tmp_path / "run").tensors["head.classifier.weight"].equal(heads[epoch - 1][1])
         assert metrics["per_class"]["red"] == {"precision": 1, "recall": 1, "count": 3} and "warning" not in line
-    assert Image.open(tmp_path / "run" / "confusion.png").width > 300
 
 
 def test_the_last_line_warns(finetune, colours):
@@ -66,7 +65,8 @@ def test_the_last_line_warns(finetune, colours):
 def test_evaluate_gives_the_runs_scores_and_the_wrong_files(command, run, colours, tmp_path):
     rows = rows_of(colours, [0], "train", NEXT.get) + rows_of(colours, [1, 2], "test")
     table = write_table(tmp_path / "t.csv", "path,label,split", [*rows, (colours / "red/3.png", "blue", "test")])
-    assert "1 of 7 wrong" in command("evaluate", run, "--data", table, "--out", tmp_path / "scores.json")
+    printed = command("evaluate", run, "--data", table, "--include-trained", "--out", tmp_path / "scores.json")
+    assert "1 of 7 wrong" in printed
     report = json.loads((tmp_path / "scores.json").read_bytes())
     assert (report["accuracy"], report["balanced_accuracy"]) == pytest.approx((6 / 7, 8 / 9))
     (prediction,) = lines_of(command("predict", run, colours / "red/3.png", "--format", "json"))
@@ -76,8 +76,6 @@ def test_evaluate_gives_the_runs_scores_and_the_wrong_files(command, run, colour
     ]
     assert (tmp_path / "scores.confusion.png").exists()
 
-    assert json.loads(command("evaluate", run, "--data", colours))["test_examples"] == 33
-    assert "the adapter was trained on it" in command.notes
     with pytest.raises(SystemExit, match="is no earlier evaluation"):
         command("evaluate", run, "--data", table, "--out", table)
     with pytest.raises(SystemExit, match="does not know: pink"):
@@ -141,7 +139,8 @@ def test_going_on_from_an_adapter_keeps_its_rows_and_adds_classes(command, run, 
     for index in range(5):
         save(tmp_path / "data" / "amber" / f"{index}.png", Image.new("RGB", (8, 8), (250, 200 + index, 0)))
     arguments = "finetune", "--from", run, "--data", tmp_path / "data", "--out"
-    command(*arguments, tmp_path / "still", "--lr", 0, "--epochs", 1)
+    printed = command(*arguments, tmp_path / "still", "--lr", 0, "--epochs", 1)
+    assert "warning: trained without images of blue, green" in printed.splitlines()[-1]
     old, new = (adapter_format.read(folder) for folder in (run, tmp_path / "still"))
     assert (new.labels, new.config) == (["blue", "green", "red", "amber"], old.config)
     assert new.metadata["preprocess"] == old.metadata["preprocess"]
@@ -171,9 +170,8 @@ def test_balance_weighs_classes_equally(vit):
 def test_only_training_images_are_augmented(vit):
     picture = ImageOps.flip(Image.linear_gradient("L")).rotate(90)
     examples = [Example(picture, label) for label in "ab"] * 10
-    task = task_on(vit, examples)
-    plain = task.collate(examples)["pixels"]
-    task.augment()
+    plain = task_on(vit, examples).train().collate(examples)["pixels"]
+    task = task_on(vit, examples, augment=True)
     assert task.eval().collate(examples)["pixels"].equal(plain)
     varied = task.train().collate(examples)["pixels"]
     slopes = varied[:, 0, 0, -1] - varied[:, 0, 0, 0]

@@ -19,26 +19,23 @@ from tests.train.conftest import COLOURS, metrics_of, run_pyfact, write_table
 RELEASED = Path(__file__).parent / "released"  # written by commit 15c33c0, with the arguments of the test below
 
 
-def test_the_first_releases_runs_predict_and_resume_as_they_did(command, colours, tmp_path, monkeypatch):
+def test_the_first_releases_runs_predict_as_they_did_and_a_killed_one_is_kept(command, colours, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "here"))
     shutil.copytree(colours, "colours")
     shutil.copytree(ROOT / "tests/fixtures/authors/vit", "vit")
     printed = command("predict", "finished", *(f"colours/{colour}/0.png" for colour in COLOURS))
     assert printed.split()[2::3] == ["0.9195", "0.8238", "0.7612"]
     arguments = "--model", "vit", "--data", "colours", "--epochs", 3, "--rank", 2, "--lr", 0.05, "--batch-size", 8
-    assert "resuming in" in command("finetune", *arguments, "--out", "killed")
-    resumed, unbroken = (adapter_format.read(name).tensors for name in ("killed", "finished"))
-    torch.testing.assert_close(resumed, unbroken, rtol=1e-4, atol=1e-5)
+    with pytest.raises(SystemExit, match="from another release; pass --overwrite"):  # it held out other files
+        command("finetune", *arguments, "--out", "killed")
+    assert Path("killed/progress.pt").read_bytes() == (RELEASED / "killed/progress.pt").read_bytes()
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_damaged_progress_never_gives_other_values(released, tmp_path):
-    file = tmp_path / "progress.pt"
-    if released:
-        shutil.copy(RELEASED / "killed" / "progress.pt", file)
-    else:
-        model = torch.nn.Linear(16, 16)
-        ProgressFile(file, "run").store(model, torch.optim.SGD(model.parameters()), History([{"loss": 0.5}]), True)
+def test_damaged_progress_never_gives_other_values(tmp_path):
+    file, model = tmp_path / "progress.pt", torch.nn.Linear(16, 16)
+    (tmp_path / ".progress.pt.0123abcd.part").write_text("as a killed run left it")
+    ProgressFile(file, "run").store(model, torch.optim.SGD(model.parameters()), History([{"loss": 0.5}]), True)
+    assert list(tmp_path.iterdir()) == [file]
     intact, expected, refused = file.read_bytes(), read_progress(file), 0
     for position in random.Random(0).sample(range(len(intact)), 150):
         file.write_bytes(intact[:position] + bytes([intact[position] ^ 4]) + intact[position + 1 :])
@@ -55,17 +52,17 @@ def test_damaged_progress_never_gives_other_values(released, tmp_path):
 def test_a_run_resumes_with_its_best_epoch_and_refuses_altered_progress(finetune, colours, tmp_path, monkeypatch):
     rows = [(file, file.parent.name, "train") for file in sorted(colours.glob("*/*"))]
     table = write_table(tmp_path / "t.csv", "image,label,split", [*rows, (rows[0][0], "red", "val")])
-    options, train_epoch = (table, "--epochs", 3, "--augment"), loop._train_epoch
+    options, train_epoch = (table, "--epochs", 3, "--augment"), loop.Training.epoch
     monkeypatch.setattr(loop, "best_epoch", lambda task, records: 1)
     finetune(*options, out=tmp_path / "unbroken")
 
-    def dying(runner, optimizer, settings, epoch, advance):
+    def dying(training, epoch, advance):
         if epoch == 2:
             raise SystemExit("killed")
-        return train_epoch(runner, optimizer, settings, epoch, advance)
+        return train_epoch(training, epoch, advance)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="killed"):
-        patch.setattr(loop, "_train_epoch", dying)
+        patch.setattr(loop.Training, "epoch", dying)
         finetune(*options)
     altered = shutil.copytree(tmp_path / "run", tmp_path / "altered")
     finetune(*options)
@@ -119,7 +116,7 @@ def test_output_to_a_full_disk_leaves_nothing_to_fail_at_exit(run, colours, monk
 
 @pytest.mark.parametrize("allocate", [lambda *_: torch.empty(2**60, dtype=torch.uint8), lambda *_: bytearray(2**60)])
 def test_exhausted_memory_gets_one_line(allocate, finetune, colours, monkeypatch):
-    monkeypatch.setattr(loop, "_train_epoch", allocate)
+    monkeypatch.setattr(loop.Training, "epoch", allocate)
     with pytest.raises(SystemExit, match="^error: out of memory; lower --batch-size"):
         finetune(colours)
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ def test_scores_of_uneven_classes():
     truth, predicted = np.array([0] * 8 + [1] * 2 + [2] * 2), np.array([0] * 8 + [0, 1] + [0, 3])
     evaluation = score_classes("abcd", truth, predicted)
     assert evaluation.scores == {"accuracy": 0.75, "balanced_accuracy": 0.5}
-    assert [tuple(row.values()) for row in evaluation.per_class.values()] == [
+    assert [tuple(row.values()) for row in evaluation.details["per_class"].values()] == [
         (0.8, 1, 8),
         (1, 0.5, 2),
         (0, 0, 2),
@@ -45,11 +47,13 @@ def test_scores_of_several_labels():
     evaluation = score_labels("abc", truth, probabilities)
     expected = {"mean_average_precision": ((1 + 2 / 3) / 2 + 1) / 2, "accuracy": 0.25, "balanced_accuracy": 0.625}
     assert evaluation.scores == pytest.approx(expected)
-    assert evaluation.per_class["a"] == pytest.approx({"precision": 2 / 3, "recall": 1, "count": 2})
+    assert evaluation.details["per_class"]["a"] == pytest.approx({"precision": 2 / 3, "recall": 1, "count": 2})
     assert evaluation.confusion.counts[0].tolist() == [1, 1, 0, 2]
     assert evaluation.warnings == ["never predicted: b", CHANCE]
     assert CHANCE not in score_labels("abc", truth.repeat(3, 0), probabilities.repeat(3, 0)).warnings
-    assert score_labels("a", truth[:, :1], probabilities[:, :1]).per_class == {"a": evaluation.per_class["a"]}
+    assert score_labels("a", truth[:, :1], probabilities[:, :1]).details["per_class"] == {
+        "a": evaluation.details["per_class"]["a"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -94,3 +98,13 @@ def test_ranking_builds_nothing_quadratic():
         candidates = retrieval.candidates_of(vectors, vectors, 4)
         retrieval.ranks_of(vectors, vectors, candidates, torch.zeros(1000, 4), [{0}] * 1000)
     assert largest.size == retrieval.CAPTIONS_AT_ONCE * 1000
+
+
+def test_scoring_takes_memory_in_proportion_to_the_classes():
+    truth = np.arange(4000)
+    tracemalloc.start()
+    evaluation = score_classes(list(map(str, truth)), truth, truth // 2 * 2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert evaluation.scores == {"accuracy": 0.5, "balanced_accuracy": 0.5}
+    assert peak < 2000 * len(truth)  # a confusion matrix would take 32,000 bytes for each

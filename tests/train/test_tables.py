@@ -6,8 +6,8 @@ import pytest
 
 from pyfact.train.data import text_files
 from pyfact.train.data.spreadsheets import guarded, unguarded
-from pyfact.train.data.tables import read_table
-from tests.train.conftest import save
+from tests.train.conftest import divided, save
+from tests.train.conftest import read as read_table
 
 CLEAN = 'image,question,answer\na.png,"Café, or tea?",2\na.png,Is it null?,NA\n'
 AS_JSON = [
@@ -131,9 +131,10 @@ def test_a_table_of_several_labels(name, text, read):
         ("r.csv", 'caption,image\n"red,a.png\n12",a.png\n', "line 2: a quote is never closed"),
         ("r.csv", "video,frames,caption\na.png,b.png,x\n", "line 2: .*exactly one of video, frames"),
         ("r.csv", "file,text\na.png,x\n", "no header"),
+        ("r.csv", "file,cat,dog\na.png,1,0\nb.png,1,\n", "line 3 has '' under 'dog'"),
         ("r.csv", "image,caption,split\na.png,x,dev\n", "line 2: split must be"),
         ("r.csv", "image,label,split\na.png,x,test\nb.png,y,\n", "line 3: the split is missing"),
-        ("r.csv", "image,caption\na.png,x\n", "0 examples to train on"),
+        ("r.csv", "image,caption\na.png,x\n", "1 examples to train on and 0 to"),
         ("r.csv", "image,label\na.png,x\nb.png,\n", "line 3: the label is missing"),
         ("r.csv", "image,label,label\na.png,x,y\n", "'label' twice"),
         ("r.csv", "image,label,labels\na.png,x,y\n", "both label and labels"),
@@ -152,7 +153,7 @@ def test_a_table_of_several_labels(name, text, read):
 )
 def test_a_bad_row_is_named(name, text, message, read):
     with pytest.raises(ValueError, match=message):
-        read(text, name).divided()
+        divided(read(text, name))
 
 
 def test_windows_text_that_happens_to_be_valid_utf_8_is_read_and_the_encoding_is_named(read, capsys):
@@ -161,9 +162,31 @@ def test_windows_text_that_happens_to_be_valid_utf_8_is_read_and_the_encoding_is
     assert capsys.readouterr().err.count("as Windows-1252") == 1
 
 
-def test_dropped_quotes_are_noted(read, capsys):
-    assert read('image,caption\na.png,"Stop" in red\n').train[0].text == "Stop in red"
-    assert "line 2: stray quotes" in capsys.readouterr().err
+def test_stray_quotes_stay_text(read):
+    data = read('image,caption\n"a.png","Stop" in red\nb.png,"a" or "b"\n')
+    assert contents(data) == [("a.png", '"Stop" in red', None), ("b.png", '"a" or "b"', None)]
+    with pytest.raises(ValueError, match="line 2: stray quotes make the cells .* ambiguous"):
+        read('image,caption\na.png,"Stop, now" in red\n')
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("_classes.csv", "filename, Red cat, Label\na.png, 1, 0\nb.png, 0, 1\n"),
+        ("t.csv", "Export\n\n;Red cat;Image;Lamp ;\n0;1,0;a.png;0,0;\n1;0,0;b.png;1,0;\n"),
+        ("t.jsonl", '{"file": "a.png", "Red cat": true, "L": false}\n{"file": "b.png", "Red cat": 0, "L": 1}'),
+    ],
+)
+def test_a_column_for_each_class(name, text, read):
+    data = read(text, name)
+    assert (data.kind, contents(data)[0]) == ("classification", ("a.png", "Red cat"))
+    assert data.train[1].label.startswith("L")
+
+
+def test_a_row_that_marks_several_classes_or_none_makes_them_labels(read):
+    data = read("image,cat,dog;big,split\na.png,1,1,train\nb.png,0,0,test\n")
+    assert (data.kind, contents(data)) == ("multi-label", [("a.png", ("cat", "dog;big")), ("b.png", ())])
+    assert len(data.test) == 1
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])

@@ -4,33 +4,40 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from ..data.sources import read_for_scoring
-from ..media.decoded import readable
-from ..notes import note
+from ..data.digests import Digests
+from ..data.holdout import Holdout
 from ..results.plots import plot_confusion
 from ..results.scores import Evaluation
 from ..run.run_folder import write_json
-from ..tasks.classes import check_known
-from ..tasks.classification import Classification
+from ..tasks import served, task_type
 from ..tasks.trained import Trained
+from .reading import read_for_scoring, trained_on
 
 
-def evaluate(trained: Trained, source: str, skip_bad: bool) -> tuple[Evaluation, dict[str, object]]:
+def evaluate(
+    trained: Trained, source: str, skip_bad: bool, include_trained: bool = False
+) -> tuple[Evaluation, dict[str, object]]:
     """The evaluation, and the JSON that reports it."""
-    data, task, settings = read_for_scoring(source, trained.kind), trained.served(), trained.settings
-    if not data.held_out and Path(source).resolve() == Path(settings.data).resolve():
-        note(f"{source} has no held-out split, and the adapter was trained on it, which flatters the score")
-    scored_on = "test" if data.test else "val" if data.val else "all"
-    data = data.for_scoring()
-    if isinstance(task, Classification):
-        check_known(data.test, task.classes, f"{trained.folder} does not know")
-    else:
-        task.check_lengths(data.test)
-    data, skipped = readable(data, task.decoded, int(settings.cache_gb * 1e9), skip_bad)
-    evaluation = task.scored(data.test, settings.batch_size)
-    facts = {"task": trained.kind, "adapter": trained.folder, "data": source, "scored_on": scored_on}
-    counts = {"test_examples": len(data.test), "skipped": skipped}
-    return evaluation, {**evaluation.as_json(), **facts, **counts, "wrong": evaluation.wrong}
+    given = read_for_scoring(source, task_type(trained).kind)
+    data = given.for_scoring()
+    task = served(trained)
+    task.check_scorable(data.test)
+    holdout = Holdout(Digests(data.test), before=trained_on(trained))
+    data, overlap = (data, holdout.whole(data)) if include_trained else holdout.apart(data)
+    data, skipped = task.feed.readable(data, int(trained.settings.cache_gb * 1e9), skip_bad)
+    evaluation = task.scored(data.test, trained.settings.batch_size)
+    evaluation.warnings += overlap.warnings()
+    return evaluation, {
+        **evaluation.as_json(),
+        "task": trained.kind,
+        "adapter": trained.folder,
+        "data": source,
+        "scored_on": "test" if given.test else "val" if given.val else "all",
+        "test_examples": len(data.test),
+        **overlap.as_json(),
+        "skipped": skipped,
+        "wrong": evaluation.wrong,
+    }
 
 
 def check_replaceable(file: Path) -> None:

@@ -1,92 +1,89 @@
 """An adapter in a form that loads without pyfact."""
 
+import json
 import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from ... import checks
 from ...checkpoints.lora import export_lora
 from ...config import FacTConfig
-from ...models.merging import foldable, merge
-from ..media.preprocessing import Preprocess
-from ..notes import note
-from ..pretrained.backbones import is_timm
-from ..tasks.blip import LanguageTask
-from ..tasks.classification import Classification, logits_of
+from ...models.merging import merge
+from ..notes import some
+from ..pretrained.backbones import quietly
+from ..tasks import served
+from ..tasks.task import OnnxGraph, Task
 from ..tasks.trained import Trained
-from .export_folder import exporting
+from .export_folder import LORA_CONFIG, WEIGHTS, exporting
 
 TARGETS = ("merged", "lora", "onnx")
+BACKBONE = "backbone.safetensors"
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
+@torch.no_grad()
+def _check_finite(task: Task) -> None:
+    if broken := [name for name, tensor in task.model.state_dict().items() if not tensor.isfinite().all()]:
+        raise ValueError(f"not exporting: {some(broken)} holds NaN or infinity")
+    if not task.trial_output().isfinite().all():
+        raise ValueError("not exporting: the model's outputs are NaN or infinite")
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return logits_of(self.model, pixel_values)
 
-
-def _write_onnx(model: PreTrainedModel, size: int, file: Path) -> None:
-    example = torch.zeros(2, 3, size, size)  # a batch of one would be taken for a constant
+def _write_onnx(graph: OnnxGraph, file: Path) -> None:
+    batch = torch.export.Dim("batch")
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             torch.onnx.export(
-                _Logits(model.requires_grad_(False)).eval(),
-                (example,),
+                graph.module.requires_grad_(False).eval(),
+                tuple(graph.inputs.values()),
                 file,
-                input_names=["pixel_values"],
-                output_names=["logits"],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                input_names=list(graph.inputs),
+                output_names=graph.outputs,
+                dynamic_shapes=tuple({0: batch} for _ in graph.inputs),
                 external_data=False,
                 dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ValueError(f"torch cannot export {type(model).__name__} to ONNX: {cause[:300]}") from error
+        raise ValueError(f"torch cannot export this model to ONNX: {cause[:300]}") from error
 
 
-def _state_preprocessing(model: PreTrainedModel, preprocess: Preprocess) -> None:
-    """A timm model's processor is read from the model's config."""
-    model.config.pretrained_cfg = model.config.pretrained_cfg | {
-        "input_size": [3, preprocess.size, preprocess.size],
-        "mean": list(preprocess.mean),
-        "std": list(preprocess.std),
-        "interpolation": "bicubic",
-        "crop_pct": 1.0,
-        "crop_mode": "squash",
-    }
+def _write_backbone(backbone: PreTrainedModel, draft: Path) -> None:
+    """As the one shard of an index, so that nobody takes it for the trained model."""
+    backbone.save_pretrained(draft)
+    with safe_open((draft / WEIGHTS).rename(draft / BACKBONE), "pt") as weights:
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), BACKBONE)}
+    (draft / f"{WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_lora(task: Task, draft: Path, out: Path) -> None:
+    """PEFT and transformers take the config from where they find the backbone, so another config needs a copy."""
+    export_lora(task.model, draft)
+    if (backbone := task.lora_backbone()) is not None:
+        _write_backbone(backbone, draft)
+        config = json.loads((draft / LORA_CONFIG).read_bytes()) | {"base_model_name_or_path": str(out.resolve())}
+        (draft / LORA_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
 def export(trained: Trained, target: str, out: Path, overwrite: bool) -> None:
     checks.check_choice("--to", target, TARGETS)
     if out.resolve() == Path(str(trained.settings.model)).resolve():
         raise ValueError(f"{out} holds the adapter's backbone; choose another --out")
-    with exporting(out, overwrite) as draft:
-        task = trained.served().cpu()
-        model = task.model
-        if target != "onnx":
-            foldable(model, "export")
-        elif not isinstance(task, Classification):
-            raise ValueError(f"only a classifier exports to ONNX, and {trained.folder} is for {trained.kind}")
-        if is_timm(model) and isinstance(task.preprocess, Preprocess):
-            _state_preprocessing(model, task.preprocess)
+    with exporting(out, overwrite) as draft, quietly():
+        task = served(trained).cpu()
+        _check_finite(task)
         if target == "lora":
-            export_lora(model, draft)
-        elif isinstance(trained.stored.config, FacTConfig):
-            merge(model)
-        if target == "onnx":
-            _write_onnx(model, task.preprocess.size, draft / "model.onnx")
-        (model if target == "merged" else model.config).save_pretrained(draft)  # the config has the labels
-        task.preprocess.as_processor(isinstance(task, LanguageTask)).save_pretrained(draft)
-        if isinstance(task, LanguageTask):
-            task.tokenizer.save_pretrained(draft)
-    note(
-        "the exported processor cannot treat transparency as pyfact does: put transparent images on white, and turn "
-        "photos upright, before it sees them"
-    )
+            _write_lora(task, draft, out)
+        elif target == "merged":
+            merge(task.model)
+            task.standalone().save_pretrained(draft)
+        else:
+            graph = task.onnx_graph()
+            if isinstance(trained.stored.config, FacTConfig):
+                merge(task.model)
+            _write_onnx(graph, draft / "model.onnx")
+            task.model.config.save_pretrained(draft)  # it has the labels
+        task.save_processors(draft)

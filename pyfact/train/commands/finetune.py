@@ -1,19 +1,20 @@
 """One fine-tuning run, from its settings to its output folder."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from accelerate import Accelerator
 
 from ...checkpoints.adapter import save_adapter
 from ...models.lifecycle import apply, is_sharded
-from ..data.examples import TEXT_KINDS, Splits, media_key
-from ..data.sources import read_for_training
-from ..media.decoded import Decoded, readable
+from ..data.digests import Digests
+from ..data.examples import Splits
+from ..data.holdout import Holdout, Overlap
 from ..media.images import open_image
-from ..notes import note
+from ..notes import flag, note
 from ..pretrained.backbones import unshadowed
 from ..results.plots import plot_confusion, plot_curves
 from ..results.scores import Evaluation, Metrics
@@ -21,12 +22,13 @@ from ..run.graphs import check_capturable
 from ..run.loop import backend_in_use, best_epoch, fit, precision_in_use
 from ..run.progress_file import ProgressFile, trainable
 from ..run.run_folder import CONFUSION, CURVES, METRICS, PROGRESS, RunFolder, locked, write_json
-from ..settings import Settings
-from ..tasks import blip, classification
-from ..tasks.classes import note_slips
-from ..tasks.classification import Classification
-from ..tasks.task import Task, make_accelerator
-from ..tasks.trained import TEXT_TASKS, Record, Trained
+from ..settings import Settings, make_settings, settings_of
+from ..tasks import TASKS, served, task_type
+from ..tasks.feed import Feed
+from ..tasks.runner import make_accelerator
+from ..tasks.task import Task
+from ..tasks.trained import Trained
+from .reading import read_for_training, trained_on
 
 EXAMPLE = "example.png"
 
@@ -36,12 +38,21 @@ class Run(NamedTuple):
     summary: str
 
 
+class _Ready(NamedTuple):
+    """An adapted task on the data that it will train and be scored on."""
+
+    task: Task
+    overlap: Overlap
+    skipped: list[str]
+
+
 class _Outcome(NamedTuple):
     """What is left of training once the adapter is saved."""
 
     data: Splits
-    decoded: Decoded
+    feed: Feed
     history: list[Metrics]
+    warnings: list[str]
     facts: dict[str, object]
 
 
@@ -51,104 +62,121 @@ def recorded(settings: Settings) -> Settings:
     return replace(settings, model=str(folder.resolve())) if folder.is_dir() else settings
 
 
-def _completed(settings: Settings, kind: str, start: Trained | None) -> Settings:
+def continuing(start: Trained, given: Mapping[str, object]) -> Settings:
+    """The settings of a run that starts from this adapter, with those `given` that are not None."""
+    fixed = settings_of(start.stored.config) | {"image_size": start.record.get("preprocess", {}).get("size")}
+    for name, value in fixed.items():
+        if given.get(name) not in (None, value, getattr(start.settings, name) if start.record else None):
+            raise ValueError(f"--from keeps the adapter's config and preprocessing, so leave out {flag(name)}")
+    usual = {name: getattr(start.settings, name) for name in ("model", *task_type(start).inherited)}
+    values = usual | {name: value for name, value in {**given, **fixed}.items() if value is not None}
+    return make_settings(cast(str | None, values.pop("preset", None)), **values)
+
+
+def _completed(settings: Settings, task: type[Task], start: Trained | None) -> Settings:
     """With the task's defaults, and checked."""
-    defaults = blip.DEFAULTS if kind in TEXT_KINDS else classification.DEFAULTS
     if settings.model is None:
-        settings = replace(settings, model=unshadowed(str(defaults["model"])))
-    settings = settings.with_defaults(**defaults)
+        settings = replace(settings, model=unshadowed(str(task.defaults["model"])))
+    settings = settings.with_defaults(**task.defaults)
     settings.adapter_config()
-    if kind in TEXT_KINDS and (settings.augment or settings.balance):
-        raise ValueError(f"--augment and --balance are for classes, and this is data for {kind}")
-    if start is not None and start.kind != kind and {start.kind, kind}.intersection(TEXT_KINDS):
-        raise ValueError(f"{start.folder} was trained for {start.kind}, and this is data for {kind}")
-    asked, taken = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower(), precision_in_use(settings)
+    for name in (name for other in TASKS.values() for name in other.switches):
+        if getattr(settings, name) and name not in task.switches:
+            raise ValueError(f"{flag(name)} does not apply to data for {task.kind}")
+    if start is not None and start.kind not in (task.kind, *task.also_continues):
+        raise ValueError(f"{start.folder} was trained for {start.kind}, and this is data for {task.kind}")
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    taken = precision_in_use(settings)
     if asked not in ("no", "", taken):
         note(f"ACCELERATE_MIXED_PRECISION={asked} is ignored: --precision decides, and this run takes {taken}")
     return settings
 
 
-def _adapted_task(settings: Settings, data: Splits, start: Trained | None) -> Task:
-    if start is not None:
-        return start.task(settings, data)
-    task = (
-        TEXT_TASKS[data.kind](settings, data)
-        if data.kind in TEXT_KINDS
-        else classification.classification_task(settings, data)
-    )
-    apply(task.model, settings.adapter_config(task.heads))
+def _adapted(settings: Settings, data: Splits, start: Trained | None) -> Task:
+    task = TASKS[data.kind](settings, data, start)
+    if start is None:
+        apply(task.model, settings.adapter_config(task.heads))
     return task
 
 
-def _checked_task(settings: Settings, data: Splits, start: Trained | None, room: int) -> tuple[Task, list[str]]:
-    """The task on its readable files, and the faults of the others. The model is tried first, as that is quicker."""
-    task = _adapted_task(settings, data.divided(), start)
-    decoded = task.decoded
-    data, skipped = readable(data, decoded, room, settings.skip_bad)
+def _ready(settings: Settings, data: Splits, start: Trained | None, holdout: Holdout, room: int) -> _Ready:
+    """The model is tried before the files are read, as that is quicker."""
+    task = _adapted(settings, holdout.divided(data), start)
+    feed = task.feed
+    data, skipped = feed.readable(data, room, settings.skip_bad)
     if skipped:  # the classes and the held-out fifth are those of the files that are left
         del task
-        task = _adapted_task(settings, data.divided(), start)
-        task.decoded = decoded
-    trained_on = {media_key(example.media) for example in task.data.train}
-    if isinstance(task, Classification):
-        note_slips(task.data, task.classes)
-        if leaked := sum(media_key(example.media) in trained_on for example in task.data.val + task.data.test):
-            note(f"{leaked:,} of the held-out images are also trained on, which flatters the score")
-        if settings.augment:
-            task.augment()
-        if settings.balance:
-            task.balance()
-    return task, skipped
+        task = _adapted(settings, holdout.divided(data), start)
+        task.feed.reuse(feed)
+    task.data, overlap = holdout.apart(task.data)
+    return _Ready(task, overlap, skipped)
 
 
-def _announcement(task: Task, settings: Settings, progress: ProgressFile) -> str:
-    data, count = task.data, sum(parameter.numel() for parameter in trainable(task))
+def _trainable_count(task: Task) -> int:
+    return sum(parameter.numel() for parameter in trainable(task))
+
+
+def _announcement(task: Task, progress: ProgressFile) -> str:
+    data = task.data
     validation = f", {len(data.val):,} to choose the best epoch" if data.val and data.test else ""
     return (
-        f"{settings.model}, {settings.method}: {count:,} trainable parameters; {len(data.train):,} examples to train "
-        f"on{validation} and {len(data.held_out):,} held out, at {task.preprocess.size} px; "
-        f"{'resuming in' if progress.resumes else 'writing to'} {progress.path.parent}"
+        f"{task.settings.model}, {task.settings.method}: {_trainable_count(task):,} trainable parameters; "
+        f"{len(data.train):,} examples to train on{validation} and {len(data.held_out):,} held out, "
+        f"{task.describe_input()}; {'resuming in' if progress.resumes else 'writing to'} {progress.path.parent}"
     )
 
 
 def _train(
     accelerator: Accelerator, settings: Settings, data: Splits, start: Trained | None, folder: RunFolder, scored: bool
 ) -> _Outcome:
+    holdout = Holdout(Digests(data.all), before=trained_on(start))
     room = int(settings.cache_gb * 1e9 / accelerator.num_processes)
-    task, skipped = _checked_task(settings, data, start, room)
-    progress, settings, task.data = folder.claim(settings, task.data)
-    accelerator.print(_announcement(task, settings, progress))
+    task, overlap, skipped = _ready(settings, data, start, holdout, room)
+    warnings = overlap.warnings() + task.start_training()
+    progress = folder.claim(settings, task.data)
+    accelerator.print(_announcement(task, progress))
+    for warning in warnings:
+        note(warning)
     accelerator.wait_for_everyone()
     try:
         history = fit(accelerator, task, settings, progress_file=progress, scored_epochs=None if scored else ())
     except FloatingPointError:  # there is nothing to resume, and it would bar the next attempt
         progress.path.unlink(missing_ok=True)
         raise
-    record = Record(task=data.kind, settings=asdict(recorded(settings)), preprocess=task.preprocess.record())
+    record = {"task": task.kind, "settings": asdict(recorded(settings)), **task.record()}
     if accelerator.is_main_process or is_sharded(task):
-        labels = task.classes if isinstance(task, Classification) else None
-        save_adapter(task.model, folder.path, labels=labels, metadata=record)
+        metadata = record | {"trained_on": holdout.trained_on(task.data).as_json()}
+        save_adapter(task.model, folder.path, labels=task.labels(), metadata=metadata)
     accelerator.wait_for_everyone()
     facts = {
         "best_epoch": best_epoch(task, history),
         "scored_on": "test" if task.data.test else "val",
-        "trainable_parameters": sum(parameter.numel() for parameter in trainable(task)),
+        "trainable_parameters": _trainable_count(task),
         "backend": backend_in_use(accelerator, settings),
         "precision": precision_in_use(settings),
         "processes": accelerator.num_processes,
         "train_examples": len(task.data.train),
         "val_examples": len(task.data.val),
         "test_examples": len(task.data.held_out),
+        **overlap.as_json(),
         "skipped": skipped,
     }
-    return _Outcome(task.data, task.decoded, history, facts | record)
+    return _Outcome(data=task.data, feed=task.feed, history=history, warnings=warnings, facts=facts | record)
+
+
+def _final_score(out: Path, settings: Settings, outcome: _Outcome) -> Evaluation:
+    """That of the files as `predict` and `evaluate` load them, whatever precision they trained in."""
+    task = served(Trained(str(out), settings.model))
+    task.feed.reuse(outcome.feed)
+    evaluation = task.scored(outcome.data.held_out, settings.batch_size)
+    evaluation.warnings += outcome.warnings
+    return evaluation
 
 
 def _write_results(out: Path, outcome: _Outcome, evaluation: Evaluation) -> None:
     if outcome.data.source == "digits":  # so that `predict` has a file to try
         open_image(outcome.data.test[-1].media).save(out / EXAMPLE)
     history = [*outcome.history[:-1], evaluation.scores | outcome.history[-1]]  # for a run that scored no epoch
-    plot_curves(history, out / CURVES)
+    plot_curves(history, evaluation.scores, out / CURVES)
     if evaluation.confusion is None:
         (out / CONFUSION).unlink(missing_ok=True)
     else:
@@ -168,17 +196,15 @@ def finetune(
 ) -> Run:
     """Trains, and writes the adapter, its scores and their pictures. A killed run resumes."""
     data = data or read_for_training(settings.data, settings.eval_data)
-    settings, accelerator = _completed(settings, data.kind, start), make_accelerator()
+    settings = _completed(settings, TASKS[data.kind], start)
+    accelerator = make_accelerator()
     backend_in_use(accelerator, settings)
     if settings.cuda_graph:
         check_capturable(accelerator)
     with locked(out):
         outcome = _train(accelerator, settings, data, start, RunFolder(out, overwrite), evaluate_each_epoch)
         accelerator.free_memory()
-        # The score is that of the files as `predict` and `evaluate` load them, whatever precision they trained in.
-        task = Trained(str(out), settings.model).served()
-        task.decoded = outcome.decoded
-        evaluation = task.scored(outcome.data.held_out, settings.batch_size)
+        evaluation = _final_score(out, settings, outcome)
         if accelerator.is_main_process:
             _write_results(out, outcome, evaluation)
         accelerator.wait_for_everyone()

@@ -13,7 +13,8 @@ from ..data.examples import Example, Splits
 from ..data.sources import vtab_lists
 from ..run.run_folder import METRICS, write_json
 from ..settings import Settings
-from ..tasks.classification import DEFAULTS
+from ..tasks.classification import Classification
+from ..tasks.trained import Trained
 from .finetune import finetune, recorded
 
 SCALES = (0.01, 0.1, 1.0, 10.0, 100.0)
@@ -90,7 +91,8 @@ def _score(settings: Settings, data: Splits[Example], out: Path, overwrite: bool
     """The accuracy of one run, from its folder if it has finished before."""
     if (out / METRICS).exists():
         earlier = json.loads((out / METRICS).read_bytes())
-        if Settings(steady=False).with_values(earlier["settings"]).decisive() == recorded(settings).decisive():
+        is_same = Settings().with_values(earlier["settings"]).decisive() == recorded(settings).decisive()
+        if is_same and Trained(str(out)).stored.config == settings.adapter_config():
             return earlier["accuracy"]
     run = finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)
     return run.evaluation.scores["accuracy"]
@@ -99,8 +101,10 @@ def _score(settings: Settings, data: Splits[Example], out: Path, overwrite: bool
 def run_task(
     settings: Settings, task: Path, out: Path, scales: Sequence[float], ranks: Sequence[int], overwrite: bool
 ) -> TaskResult:
-    search, final = vtab_lists(task, "train800", "val200"), vtab_lists(task, "train800val200", "test")
-    settings, trials = replace(settings, data=str(task.resolve())).with_defaults(**DEFAULTS), {}
+    search = vtab_lists(task, "train800", "val200")
+    final = vtab_lists(task, "train800val200", "test")
+    settings = replace(settings, data=str(task.resolve())).with_defaults(**Classification.defaults)
+    trials = {}
     for rank, scale in itertools.product(ranks, scales):
         folder = out / "search" / f"rank{rank}-scale{scale:g}"
         try:

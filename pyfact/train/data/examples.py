@@ -1,49 +1,68 @@
-"""What a task learns from, and its division into training, validation and test data."""
+"""What a task learns from, in its training, validation and test splits."""
 
-import random
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
-from PIL import Image
+from ..media.references import Media, Picture
 
-CLASSES, MULTI_LABEL, QUESTIONS, RETRIEVAL = "classification", "multi-label", "questions", "retrieval"
-TEXT_KINDS = (QUESTIONS, RETRIEVAL)
+# The kinds that data has by its form alone: class folders, and tables with a column for each class.
+CLASSES = "classification"
+MULTI_LABEL = "multi-label"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-HELD_OUT = 0.2
 
-Picture = Path | Image.Image
-Media = Picture | tuple[Picture, ...]
+Content = Media | str
+
+
+class Listed(Protocol):
+    """What every task's examples tell. Each is a named tuple, whose last field is its place."""
+
+    @property
+    def content(self) -> Content:
+        """Examples of equal content are on one side of a split."""
+
+    @property
+    def prompt(self) -> str:
+        """What is asked of the content. Another question about a picture is another example."""
+
+    @property
+    def stratum(self) -> Hashable:
+        """Both sides of a split get examples of each, such as of each class."""
+
+    @property
+    def place(self) -> str:
+        """The line that names it."""
 
 
 class Example(NamedTuple):
+    """A picture with its class, or with a tuple of labels."""
+
     media: Picture
-    label: str | tuple[str, ...]  # a tuple in a multi-label task
-    place: str = ""  # the line that names it
+    label: str | tuple[str, ...]
+    place: str = ""
 
     @property
     def labels(self) -> tuple[str, ...]:
         return (self.label,) if isinstance(self.label, str) else self.label
 
+    @property
+    def content(self) -> Content:
+        return self.media
 
-class Row(NamedTuple):
-    media: Media
-    text: str
-    answer: str | None = None  # None makes the text a caption
-    place: str = ""
+    @property
+    def prompt(self) -> str:
+        return ""
+
+    @property
+    def stratum(self) -> str | None:
+        return self.label if isinstance(self.label, str) else None
 
 
-Item = TypeVar("Item", Example, Row)
-
-
-def media_key(media: Media) -> Hashable:
-    """Images in memory cannot be hashed."""
-    return media if isinstance(media, Path) else id(media)
+Item = TypeVar("Item", bound=Listed)
 
 
 @dataclass
@@ -74,41 +93,9 @@ class Splits(Generic[Item]):
         train, val, test = (list(filter(wanted, part)) for part in (self.train, self.val, self.test))
         return replace(self, train=train, val=val, test=test)
 
-    def divided(self) -> Self:
-        """With a fifth as test data, unless something is held out already. It is the same for every seed."""
-        data = self
-        if self.train and not self.held_out:
-            train, test = _hold_out_by_class(self.train) if self.kind == CLASSES else _hold_out_media(self.train)
-            data = replace(self, train=train, test=test)
-        if not (data.train and data.held_out):
-            raise ValueError(
-                f"{self.source} leaves {len(data.train)} examples to train on and {len(data.held_out)} to evaluate "
-                "on; both are needed"
-            )
-        return data
 
-
-def _grouped(items: Iterable[Item], by: Callable[[Item], Hashable]) -> list[list[Item]]:
+def grouped(items: Iterable[Item], by: Callable[[Item], Hashable]) -> list[list[Item]]:
     groups: dict[Hashable, list[Item]] = {}
     for item in items:
         groups.setdefault(by(item), []).append(item)
     return list(groups.values())
-
-
-def _hold_out_by_class(items: list[Item]) -> tuple[list[Item], list[Item]]:
-    """Rows that repeat a file stay together."""
-    train: list[Item] = []
-    test: list[Item] = []
-    for members in _grouped(items, lambda item: item[1]):
-        files = _grouped(members, lambda item: media_key(item.media))
-        random.Random(0).shuffle(files)
-        count = max(1, round(HELD_OUT * len(files))) if len(files) > 1 else 0
-        train += (item for file in files[count:] for item in file)
-        test += (item for file in files[:count] for item in file)
-    return train, test
-
-
-def _hold_out_media(items: list[Item]) -> tuple[list[Item], list[Item]]:
-    media = list(dict.fromkeys(item.media for item in items))
-    held = set(random.Random(0).sample(media, max(1, round(HELD_OUT * len(media)))))
-    return [item for item in items if item.media not in held], [item for item in items if item.media in held]

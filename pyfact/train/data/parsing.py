@@ -1,4 +1,4 @@
-"""The records of a CSV or JSON Lines file, each with its line."""
+"""The cells of each row of a CSV or JSON Lines file, with its line."""
 
 import csv
 import functools
@@ -7,18 +7,16 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..notes import excerpt, note
+from ..notes import excerpt
 from .text_files import TextFile
 
 if TYPE_CHECKING:
     from _csv import Reader
 
 _HEADER_LINES = 50
-
-Cells = dict[str, object]
-Records = Iterator[tuple[int, Cells]]
+_QUOTE_ADVICE = 'to keep a quote in a cell, double it and quote the cell: """so"""'
 
 
 class Twice:
@@ -30,26 +28,38 @@ def key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def _by_key(pairs: Iterable[tuple[str, object]]) -> Cells:
-    cells: Cells = {}
-    for name, value in pairs:
-        cells[key(name)] = Twice() if key(name) in cells else value
-    return cells
+class Cells(dict[str, object]):
+    """By each column's key. `written` has them under the names that the file gives."""
+
+    def __init__(self, pairs: Iterable[tuple[str, object]]) -> None:
+        self.written = list(pairs)
+        for name, value in self.written:
+            self[key(name)] = Twice() if key(name) in self else value
+
+
+class Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+
+
+Rows = Iterator[tuple[int, Cells]]
 
 
 def _parse(lines: Sequence[str], delimiter: str, strict: bool = False) -> "Reader":
     return csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _find_header(file: TextFile, needed: Sequence[Collection[str]]) -> tuple[int, str]:
+def find_header(file: TextFile, is_header: Callable[[set[str]], bool]) -> Header | None:
     """Spreadsheets put titles above the header, and separate cells as their locale does."""
     for index, line in enumerate(file.lines[:_HEADER_LINES]):
         for delimiter in ",;\t|":
-            names = set(map(key, next(_parse([line], delimiter))))
-            if all(names.intersection(choices) for choices in needed):
-                return index, delimiter
-    wanted = ", and ".join(f"one of {', '.join(choices)}" for choices in needed)
-    raise ValueError(f"{file.path} has no header that names {wanted}")
+            try:
+                names = next(_parse([line], delimiter))
+            except csv.Error as error:
+                raise ValueError(f"{file.place(index + 1)}: {error}") from error
+            if is_header(set(filter(None, map(key, names)))):
+                return Header(lines_above=index, delimiter=delimiter)
+    return None
 
 
 def _well_quoted(lines: Sequence[str], delimiter: str) -> bool:
@@ -66,58 +76,70 @@ def _readings(line: str, delimiter: str) -> tuple[list[str], list[str]]:
     return next(_parse([line], delimiter)), line.split(delimiter)
 
 
-def _check_quotes(lines: Sequence[str], delimiter: str, place: str, is_row: Callable[[list[str]], bool]) -> None:
-    """A stray quote makes one cell of all the lines up to the next quote. `lines` are those of one record."""
-    advice = 'to keep a quote in a cell, double it and quote the cell: """so"""'
+def _with_stray_quotes(lines: Sequence[str], delimiter: str, place: str) -> list[str]:
+    """The cells of a row that is not well quoted. Quotes that do not enclose a whole cell are text."""
+    if len(lines) > 1:
+        raise ValueError(f"{place}: a quote is never closed; {_QUOTE_ADVICE}")
+    heeded, literal = _readings(lines[0], delimiter)
+    if len(heeded) != len(literal):
+        raise ValueError(f"{place}: stray quotes make the cells of {excerpt(lines[0])} ambiguous; {_QUOTE_ADVICE}")
+    return [cell if _well_quoted([text], delimiter) else text for cell, text in zip(heeded, literal, strict=True)]
+
+
+def _check_closed(lines: Sequence[str], delimiter: str, place: str, is_row: Callable[[list[str]], bool]) -> None:
+    """A stray quote makes one cell of all the lines up to the next quote. `lines` are those of one row."""
     if lines[1:] and sum(any(map(is_row, _readings(line, delimiter))) for line in lines) > 1:
-        raise ValueError(f"{place}: a quote is never closed, and takes in the rows below; {advice}")
-    if not _well_quoted(lines, delimiter):
-        if len(lines) > 1:
-            raise ValueError(f"{place}: a quote is never closed; {advice}")
-        note(f"{place}: stray quotes were dropped from {excerpt(lines[0])}; {advice}")
+        raise ValueError(f"{place}: a quote is never closed, and takes in the rows below; {_QUOTE_ADVICE}")
 
 
-def csv_records(file: TextFile, media: Collection[str], contents: Collection[str]) -> Records:
-    """The header is the first line that names one of `media`, whose cells name files, and one of `contents`."""
+def _keys(names: Iterable[str]) -> list[str]:
+    return sorted(filter(None, map(key, names)))
+
+
+def csv_rows(file: TextFile, header: Header, file_columns: Collection[str]) -> Rows:
+    """The cells of `file_columns` name files, by which a line shows itself to be a row."""
 
     def names_a_file(cells: list[str]) -> bool:
-        named = (cell.strip() for name, cell in zip(header, cells, strict=False) if name in media)
+        named = (cell.strip() for name, cell in zip(names, cells, strict=False) if key(name) in file_columns)
         return any(name and os.path.exists(file.locate(name)) for name in named)
 
-    line = 1
+    start, delimiter = header
+    line = start + 1
     try:
-        start, delimiter = _find_header(file, (media, contents))
         reader = _parse(file.lines[start:], delimiter)
-        header = list(map(key, next(reader)))
+        names = next(reader)
         line = start + reader.line_num + 1
         for cells in reader:
-            place, lines = file.place(line), file.lines[line - 1 : start + reader.line_num]
+            place = file.place(line)
+            lines = file.lines[line - 1 : start + reader.line_num]
             if '"' in lines[0]:
-                _check_quotes(lines, delimiter, place, names_a_file)
-            if sorted(filter(None, map(key, cells))) == sorted(filter(None, header)):  # of a second file, joined on
-                header = list(map(key, cells))
+                _check_closed(lines, delimiter, place, names_a_file)
+                if not _well_quoted(lines, delimiter):
+                    cells = _with_stray_quotes(lines, delimiter, place)
+            if _keys(cells) == _keys(names):  # the header of a second file, joined on
+                names = cells
             elif any(cell.strip() for cell in cells):
-                yield line, _by_column(header, cells, delimiter, place)
+                yield line, _by_column(names, cells, delimiter, place)
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{file.place(line)}: {error}; is a quote never closed?") from error
 
 
 def _by_column(header: Sequence[str], cells: Sequence[str], delimiter: str, place: str) -> Cells:
-    named = max(index for index, name in enumerate(header) if name) + 1
+    named = max(index for index, name in enumerate(header) if key(name)) + 1
     if any(cell.strip() for cell in cells[named:]):
         raise ValueError(f"{place}: more cells than the header has; quote any text that holds {delimiter!r}")
-    return _by_key(zip_longest(header, cells[: len(header)], fillvalue=""))
+    return Cells(zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def json_records(file: TextFile) -> Records:
+def json_rows(file: TextFile) -> Rows:
     for number, line in enumerate(file.lines, 1):
         if not line.strip():
             continue
         try:
-            cells = json.loads(line, object_pairs_hook=_by_key)
+            cells = json.loads(line, object_pairs_hook=Cells)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file.place(number)}: not valid JSON ({getattr(error, 'msg', error)})") from error
-        if not isinstance(cells, dict):
+        if not isinstance(cells, Cells):
             raise ValueError(f"{file.place(number)}: each line must be one JSON object")
         yield number, cells

@@ -1,130 +1,89 @@
-"""Tables whose rows pair an image or a clip with labels, with a question and its answer, or with a caption."""
+"""Tables of examples. Their columns decide the task."""
 
-import math
-import os
-import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..notes import excerpt, note, some
-from .examples import CLASSES, MULTI_LABEL, QUESTIONS, RETRIEVAL, SPLIT_NAMES, Example, Row, Splits
-from .parsing import Cells, Twice, csv_records, json_records, key
-from .spreadsheets import unguarded
-from .text_files import TextFile, composed
+from ..notes import note, some
+from .examples import Listed, Splits
+from .one_hot import NotOneHot, with_labels
+from .parsing import csv_rows, find_header, json_rows
+from .records import ANY_MEDIA, Record
+from .text_files import TextFile
 
-CSV_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
-MEDIA_COLUMNS = ("image", "video", "frames", "media", "path")
-# Tables often have one of these beside one of the above, which then counts.
-FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "image_path")
-# The first of these columns that holds anything decides the task.
-TASK_OF_COLUMN = {"question": QUESTIONS, "caption": RETRIEVAL, "label": CLASSES, "labels": MULTI_LABEL}
-MAX_CELL = 2**17  # the csv module's limit
+CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+JSON_SUFFIXES = (".jsonl", ".ndjson")
+ONE_HOT_NAME = "_classes.csv"  # always one-hot, even with a class that is called label or caption
 
 
-@dataclass
-class _Record:
-    file: TextFile
-    line: int
-    cells: Cells
+@dataclass(frozen=True)
+class Columns:
+    """One way for a table to state a kind of task."""
 
-    @property
-    def place(self) -> str:
-        return self.file.place(self.line)
+    kind: str
+    deciding: str
+    beside: tuple[str, ...]  # one of these is needed too, unless there are none
+    example: Callable[[Record], Listed]
 
-    def fills(self, column: str) -> bool:
-        value = self.cells.get(column)
-        return bool(value.strip()) if isinstance(value, str) else value is not None
-
-    def _as_text(self, column: str, value: object) -> str:
-        if isinstance(value, Twice):
-            raise ValueError(f"{self.place}: the table has the column {column!r} twice")
-        if isinstance(value, bool | list | dict | None) or (isinstance(value, float) and not math.isfinite(value)):
-            raise ValueError(f"{self.place}: {column} must be text or a number, not {excerpt(str(value))}")
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-        if len(text) > MAX_CELL:
-            raise ValueError(f"{self.place}: the {column} is longer than {MAX_CELL:,} characters")
-        return self.file.checked(text, self.line).strip()  # afterwards, as half of a garbled à is a space
-
-    def text(self, column: str) -> str:
-        if not self.fills(column):
-            raise ValueError(f"{self.place}: the {column} is missing")
-        return self._as_text(column, self.cells[column])
-
-    def _counts_frames(self, beside_media: bool) -> bool:
-        """Rather than naming their folder. A folder may have a number for its name."""
-        frames = str(self.cells["frames"]).strip()
-        return (beside_media and frames.isdecimal()) or not os.path.exists(self.file.locate(frames))
-
-    def media(self) -> Path:
-        filled, files = (list(filter(self.fills, columns)) for columns in (MEDIA_COLUMNS, FILE_COLUMNS))
-        if "frames" in filled and (filled[1:] or files) and self._counts_frames(beside_media=bool(filled[1:])):
-            filled.remove("frames")
-        filled = filled or files
-        if len(filled) != 1:
-            columns = ", ".join(filled or (*MEDIA_COLUMNS, *FILE_COLUMNS[:2]))
-            raise ValueError(f"{self.place}: a row must fill exactly one of {columns}")
-        name = self.text(filled[0])
-        if "\0" in name:
-            raise ValueError(f"{self.place}: {excerpt(name)} cannot name a file")
-        return Path(os.path.realpath(self.file.locate(unguarded(name))))
-
-    def labels(self) -> tuple[str, ...]:
-        if "labels" not in self.cells:
-            raise ValueError(f"{self.place}: the labels are missing; for none, give an empty list")
-        value = self.cells["labels"]
-        if isinstance(value, list):
-            names = [self._as_text("each label", name) for name in value]
-        else:
-            text = self.text("labels") if self.fills("labels") else ""
-            if re.fullmatch(r"\[[^;|]*\]", text):
-                raise ValueError(f"{self.place}: write the labels {excerpt(text)} without brackets, as in cat;dog")
-            names = re.split("[;|]", unguarded(text))
-        return tuple(sorted(set(filter(None, map(_tidy, names)))))
-
-    def example(self, kind: str) -> Example | Row:
-        if kind == CLASSES:
-            return Example(self.media(), _tidy(unguarded(self.text("label"))), self.place)
-        if kind == MULTI_LABEL:
-            return Example(self.media(), self.labels(), self.place)
-        if kind == QUESTIONS:
-            return Row(self.media(), _tidy(self.text("question")), _tidy(self.text("answer")), self.place)
-        return Row(self.media(), _tidy(self.text("caption")), None, self.place)
-
-    def split(self) -> str:
-        if "split" not in self.cells:  # JSON may mark only the rows that are held out
-            return "train"
-        name = self.text("split")
-        if key(name) not in SPLIT_NAMES:
-            raise ValueError(f"{self.place}: split must be one of {', '.join(SPLIT_NAMES)}; got {excerpt(name)}")
-        return SPLIT_NAMES[key(name)]
+    def are_among(self, names: Collection[str]) -> bool:
+        return self.deciding in names and (not self.beside or any(name in names for name in self.beside))
 
 
-def _tidy(text: str) -> str:
-    return " ".join(composed(text).replace("\0", " ").split())
+class NoTask(ValueError):
+    """A table whose columns state none."""
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES and not path.is_dir()
 
 
-def _task_of(records: list[_Record], path: Path) -> str:
-    filled = [column for column in TASK_OF_COLUMN if any(record.fills(column) for record in records)]
-    if not filled:
-        raise ValueError(f"{path} has no rows that fill one of {', '.join(TASK_OF_COLUMN)}")
-    if filled == ["label", "labels"]:
-        raise ValueError(f"{path} fills both label and labels; keep one of the two columns")
-    if filled[1:]:
-        note(f"{path}: the {filled[0]} column decides the task, so these are not used: {some(filled[1:])}")
-    return TASK_OF_COLUMN[filled[0]]
+def _wanted(choices: Sequence[Columns]) -> str:
+    ways = []
+    for beside in dict.fromkeys(columns.beside for columns in choices):
+        deciding = ", ".join(columns.deciding for columns in choices if columns.beside == beside)
+        ways.append(f"one of {deciding}" + (f" beside one of {', '.join(beside)}" if beside else ""))
+    return "; or ".join([*ways, "a file's column and one of 0 and 1 for each class"])
 
 
-def read_table(path: Path) -> Splits:
+def _records(path: Path, split: str, choices: Sequence[Columns]) -> list[Record]:
     file = TextFile(path)
-    is_json = path.suffix.lower() in JSON_SUFFIXES
-    found = json_records(file) if is_json else csv_records(file, MEDIA_COLUMNS + FILE_COLUMNS, TASK_OF_COLUMN)
-    records = [_Record(file, line, cells) for line, cells in found]
-    data: Splits = Splits(_task_of(records, path), str(path))
-    has_splits = any(record.fills("split") for record in records)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        rows = json_rows(file)
+    else:
+        header = find_header(file, lambda names: any(columns.are_among(names) for columns in choices))
+        header = header or find_header(file, lambda names: len(names) > 1 and not names.isdisjoint(ANY_MEDIA))
+        if header is None:
+            raise NoTask(f"{path} has no header that names {_wanted(choices)}")
+        rows = csv_rows(file, header, ANY_MEDIA)
+    records = [Record(file, line, cells, usual_split=split) for line, cells in rows]
+    if not records:
+        raise NoTask(f"{path} has no rows")
+    return records
+
+
+def _stated(records: Sequence[Record], choices: Sequence[Columns]) -> list[Columns]:
+    named = {name for columns in choices for name in (columns.deciding, *columns.beside)}
+    filled = {name for name in named if any(record.fills(name) for record in records)}
+    return [columns for columns in choices if columns.are_among(filled)]
+
+
+def read_tables(source: str, tables: Mapping[Path, str], choices: Sequence[Columns]) -> Splits:
+    """`tables` has the split of each one's rows, where they state none. The first of `choices` that fits decides."""
+    records = [record for path, split in tables.items() for record in _records(path, split, choices)]
+    if all(path.name == ONE_HOT_NAME for path in tables) or not _stated(records, choices):
+        try:
+            records = with_labels(records)
+        except NotOneHot as error:
+            if not _stated(records, choices):
+                raise NoTask(f"{source} has no header and rows that fill {_wanted(choices)}: {error}") from None
+    if not (stated := _stated(records, choices)):
+        raise NoTask(f"{source} has no rows that fill {_wanted(choices)}")
+    columns, *others = stated
+    if unused := [other.deciding for other in others if other.deciding not in (columns.deciding, *columns.beside)]:
+        note(f"{source}: the {columns.deciding} column decides the task, so these are not used: {some(unused)}")
+    data: Splits = Splits(columns.kind, source)
+    with_splits = {record.file for record in records if record.fills("split")}
     for record in records:
-        getattr(data, record.split() if has_splits else "train").append(record.example(data.kind))
+        split = record.split() if record.file in with_splits else record.usual_split
+        getattr(data, split).append(columns.example(record))
     return data

@@ -10,7 +10,9 @@ from bs4 import UnicodeDammit
 
 from ..notes import excerpt, note
 
-MAX_FILE_BYTES, MAX_LINE_BYTES = 2**31, 2**25
+MAX_FILE_BYTES = 2**31
+MAX_LINE_BYTES = 2**25
+_UNMARKED = ["utf-8", "windows-1252"]  # the encodings of a file without a byte-order mark
 _NO_CHARACTER = re.compile("[\ud800-\udfff]")
 _WHOLLY_UTF_8 = ftfy.TextFixerConfig(decode_inconsistent_utf8=False, restore_byte_a0=False)  # no guesses at parts
 
@@ -25,10 +27,16 @@ class TextFile:
         for number, line in enumerate(data.splitlines(), 1):
             if len(line) > MAX_LINE_BYTES:
                 raise ValueError(f"{path}, line {number}: longer than {MAX_LINE_BYTES >> 20} MiB, the limit for a line")
-        self.path, self._noted = path, False
-        self._decoded = UnicodeDammit(data or b"\n", user_encodings=["utf-8", "windows-1252"])
+        self.path = path
+        self._noted = False
+        decoded = UnicodeDammit(data or b"\n", user_encodings=_UNMARKED)
+        # It would go on to guess, and how depends on what else is installed.
+        is_unknown = decoded.original_encoding not in (*_UNMARKED, decoded.detector.sniffed_encoding)
+        self._is_lossy = is_unknown or decoded.contains_replacement_characters
+        self._is_legacy = decoded.original_encoding == "windows-1252"
+        text = data.decode(errors="replace") if is_unknown else decoded.unicode_markup or ""
         # Joining files leaves their byte-order marks in the middle.
-        text = (self._decoded.unicode_markup or "").replace("\ufeff", "").rstrip("\x1a")
+        text = text.replace("\ufeff", "").rstrip("\x1a")
         self.lines = re.split("\r\n|\r|\n", text)
 
     def place(self, line: int) -> str:
@@ -40,14 +48,13 @@ class TextFile:
             return text
         if _NO_CHARACTER.search(text):
             raise ValueError(f"{self.place(line)}: {excerpt(text)} holds half a character")
-        legacy = self._decoded.original_encoding == "windows-1252"
-        lost = self._decoded.contains_replacement_characters and "\ufffd" in text
-        if lost or (legacy and ftfy.fix_encoding(text, _WHOLLY_UTF_8) != text):
+        lost = self._is_lossy and "\ufffd" in text
+        if lost or (self._is_legacy and ftfy.fix_encoding(text, _WHOLLY_UTF_8) != text):
             raise ValueError(
                 f"{self.place(line)}: {excerpt(text)} is garbled, since the file mixes encodings or has an unknown "
                 "one; save all of it as UTF-8"
             )
-        if legacy and not self._noted:
+        if self._is_legacy and not self._noted:
             self._noted = True
             note(f"{self.place(line)}: read {excerpt(text)} as Windows-1252; if that is wrong, save the file as UTF-8")
         return text

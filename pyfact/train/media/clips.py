@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.examples import Media
 from .folders import images_in, is_image
 from .images import open_image, opened, shown
 from .preprocessing import Preprocessing
+from .references import Media
 from .sampling import evenly, evenly_in_time
 from .videos import video_frames
 

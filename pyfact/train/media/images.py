@@ -9,7 +9,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image
 
-from ..data.examples import Picture
+from .references import Picture
 
 pillow_heif.register_heif_opener()
 

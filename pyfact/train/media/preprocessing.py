@@ -37,10 +37,19 @@ class Preprocess:
     def record(self) -> dict[str, object]:
         return asdict(self)
 
-    def as_processor(self, for_text: bool) -> transformers.BaseImageProcessor:
-        kind = transformers.BlipImageProcessor if for_text else transformers.ViTImageProcessor
+    def as_processor(self, kind: type) -> transformers.BaseImageProcessor:
         size = {"height": self.size, "width": self.size}
         return kind(size=size, resample=3, image_mean=list(self.mean), image_std=list(self.std), do_convert_rgb=True)
+
+    def as_timm_card(self) -> dict[str, object]:
+        return {
+            "input_size": [3, self.size, self.size],
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "interpolation": "bicubic",
+            "crop_pct": 1.0,
+            "crop_mode": "squash",
+        }
 
 
 class OwnProcessor:
@@ -60,7 +69,7 @@ class OwnProcessor:
     def record(self) -> dict[str, object]:
         return dict(OWN_PROCESSOR)
 
-    def as_processor(self, for_text: bool) -> transformers.BaseImageProcessor:
+    def as_processor(self, kind: type) -> transformers.BaseImageProcessor:
         """timm's cannot be saved, so it is restated: a resize and a central crop."""
         card = getattr(self.processor, "data_config", None)
         if card is None:

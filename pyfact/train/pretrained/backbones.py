@@ -44,7 +44,12 @@ def load_pretrained(class_name: str, name: str, new: Sequence[str] = (), **optio
     """Only the classifier and the modules in `new` may be absent from the checkpoint."""
     with quietly():
         model, report = getattr(transformers, class_name).from_pretrained(
-            name, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True, **options
+            name,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            use_kernels=False,  # on a GPU it would download code from the Hub, for what the fused blocks do themselves
+            **options,
         )
     absent = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
     heads = tuple(f"{path}." for path in (*new, *classifier_paths(model)))
@@ -66,17 +71,17 @@ def unshadowed(name: str) -> str:
     return str(Path(name).resolve())
 
 
-def _vision_config(model: PreTrainedModel) -> PreTrainedConfig:
-    return getattr(model.config, "vision_config", model.config)
+def vision_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    return getattr(config, "vision_config", config)
 
 
 def native_size(model: PreTrainedModel) -> int:
-    size = getattr(_vision_config(model), "image_size", USUAL_SIZE)
+    size = getattr(vision_config(model.config), "image_size", USUAL_SIZE)
     return size if isinstance(size, int) else min(size)
 
 
 def patch_size(model: PreTrainedModel) -> int | None:
-    size = getattr(_vision_config(model), "patch_size", None)
+    size = getattr(vision_config(model.config), "patch_size", None)
     return size if isinstance(size, int) else None
 
 

@@ -1,7 +1,7 @@
 """The pictures that the commands draw."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from torch import Tensor
 from ...checkpoints.files import replacing
 from ..notes import printable
 from .scores import Confusion, Metrics
-
-_NOT_SCORES = ("epoch", "loss", "images_per_second")
 
 
 class Strip(NamedTuple):
@@ -30,15 +28,14 @@ def _save(figure: Figure, file: Path) -> None:
         figure.savefig(draft, format=file.suffix[1:] or "png", dpi=120)
 
 
-def plot_curves(history: Sequence[Metrics], file: Path) -> None:
+def plot_curves(history: Sequence[Metrics], scores: Iterable[str], file: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.plot([record["epoch"] for record in history], [record["loss"] for record in history], marker=".")
     left.set(xlabel="epoch", ylabel="training loss")
-    for name in history[-1]:
-        if name not in _NOT_SCORES and (name != "accuracy" or "R@1" not in history[-1]):
-            scored = [record for record in history if name in record]
-            right.plot(*([record[what] for record in scored] for what in ("epoch", name)), marker=".", label=name)
+    for name in scores:
+        scored = {record["epoch"]: record[name] for record in history if name in record}
+        right.plot(list(scored), list(scored.values()), marker=".", label=name)
     right.set(xlabel="epoch", ylabel="held-out score")
     right.legend()
     for axes in (left, right):

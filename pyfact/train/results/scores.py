@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -30,15 +31,15 @@ class Evaluation:
     scores: Metrics
     warnings: list[str]
     wrong: list[dict[str, object]] = field(default_factory=list)
-    per_class: dict[str, Metrics] | None = None
+    details: dict[str, object] = field(default_factory=dict)  # more for the JSON, such as each class's scores
     confusion: Confusion | None = None
+    style: str = ".1%"  # in which a score is printed
 
     def as_json(self) -> dict[str, object]:
-        return {**self.scores, **({"per_class": self.per_class} if self.per_class else {}), "warnings": self.warnings}
+        return {**self.scores, **self.details, "warnings": self.warnings}
 
     def summary(self) -> str:
-        shown = {name: score for name, score in self.scores.items() if name != "accuracy" or "R@1" not in self.scores}
-        return ", ".join(f"{name.replace('_', ' ')} {score:.1%}" for name, score in shown.items())
+        return ", ".join(f"{name.replace('_', ' ')} {score:{self.style}}" for name, score in self.scores.items())
 
     def caveats(self) -> str:
         return "".join(f"; warning: {warning}" for warning in self.warnings)
@@ -69,24 +70,32 @@ def _worst(mistakes: np.ndarray) -> np.ndarray:
 
 
 def _most_confused(classes: Sequence[str], truth: np.ndarray, predicted: np.ndarray) -> Confusion:
-    counts = metrics.confusion_matrix(truth, predicted, labels=range(len(classes)))
-    drawn = _worst(counts.sum(0) + counts.sum(1) - 2 * counts.diagonal())
+    """Only the drawn classes are counted: the whole matrix would grow with the square of their number."""
+    is_wrong = truth != predicted
+    drawn = _worst(np.bincount(np.concatenate([truth[is_wrong], predicted[is_wrong]]), minlength=len(classes)))
+    is_drawn = np.isin(truth, drawn) & np.isin(predicted, drawn)
+    counts = np.zeros((len(drawn), len(drawn)), int)
+    np.add.at(counts, (drawn.searchsorted(truth[is_drawn]), drawn.searchsorted(predicted[is_drawn])), 1)
     names = [classes[index] for index in drawn]
-    return Confusion(counts[np.ix_(drawn, drawn)], names, names)
+    return Confusion(counts, rows=names, columns=names)
 
 
 def score_classes(classes: Sequence[str], truth: np.ndarray, predicted: np.ndarray) -> Evaluation:
     """From each example's class. The balanced accuracy is over the classes that have examples."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of classes that have none
-        balanced = float(metrics.balanced_accuracy_score(truth, predicted))
-        per_class, confusion = _per_class(classes, truth, predicted), _most_confused(classes, truth, predicted)
-    counts, predictions = (np.bincount(indices, minlength=len(classes)) for indices in (truth, predicted))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of many classes with few examples
+        per_class = _per_class(classes, truth, predicted)
+    balanced = fmean(scores["recall"] for scores in per_class.values() if scores["count"])
+    counts = np.bincount(truth, minlength=len(classes))
     present = counts[counts > 0]
     chance = 1 / (len(present) if len(present) > 1 else len(classes))
     variance = chance * (1 - chance) * np.sum(1 / present) / len(present) ** 2
-    doubts = _never_predicted(classes, counts, predictions) + against_chance(balanced, chance, variance)
-    scores = {"accuracy": float(metrics.accuracy_score(truth, predicted)), "balanced_accuracy": balanced}
-    return Evaluation(scores, doubts, per_class=per_class, confusion=confusion)
+    never = _never_predicted(classes, counts, np.bincount(predicted, minlength=len(classes)))
+    return Evaluation(
+        scores={"accuracy": float(np.mean(truth == predicted)), "balanced_accuracy": balanced},
+        warnings=never + against_chance(balanced, chance, variance),
+        details={"per_class": per_class},
+        confusion=_most_confused(classes, truth, predicted),
+    )
 
 
 def _ranked_by_chance(truth: np.ndarray, probabilities: np.ndarray) -> list[str]:
@@ -117,4 +126,4 @@ def score_labels(classes: Sequence[str], truth: np.ndarray, probabilities: np.nd
     drawn = _worst((truth != predicted).sum(0))
     confusion = Confusion(tables[drawn].reshape(-1, 4), [classes[label] for label in drawn], OUTCOMES)
     doubts = _never_predicted(classes, counts, predicted.sum(0)) + _ranked_by_chance(truth, probabilities)
-    return Evaluation(scores, doubts, per_class=per_class, confusion=confusion)
+    return Evaluation(scores, doubts, details={"per_class": per_class}, confusion=confusion)

@@ -8,9 +8,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from ..tasks.feed import Batch
+
 MOST_SHAPES = 32
 
-Batch = dict[str, Tensor]
 Results = Sequence[Tensor | None]  # the loss, and each parameter's gradient
 
 

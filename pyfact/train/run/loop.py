@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from accelerate import Accelerator, DistributedType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
@@ -17,7 +17,9 @@ from ...models.explain import explain
 from ...models.family import find_blocks
 from ..results.scores import Metrics
 from ..settings import Settings
-from ..tasks.task import Runner, Task, groups_of
+from ..tasks.feed import Batch
+from ..tasks.runner import Runner, groups_of
+from ..tasks.task import Task
 from .graphs import GraphedStep
 from .progress_file import History, ProgressFile, put_back, snapshot, trainable
 
@@ -50,13 +52,6 @@ def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
     )
 
 
-def what_runs(runner: Runner) -> str:
-    """`explain`'s one line, for a training step. Every process calls this, since shards move in step."""
-    batch = next(runner.batches(runner.task.data.train, [[0]]))
-    with runner.autocast():
-        return f"{explain(runner.task.train(), 'loss', batch).summary()}; {'bf16' if runner.bf16 else 'fp32'}"
-
-
 def _optimizer(task: Task, settings: Settings) -> Optimizer:
     peak = float(settings.lr or 0)
     heads = [
@@ -86,37 +81,93 @@ def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[
     return (task, optimizer) if shard else accelerator.prepare(task, optimizer)
 
 
-def _train_epoch(
-    runner: Runner, optimizer: Optimizer, settings: Settings, epoch: int, advance: Callable[[int], None]
-) -> float:
-    accelerator, examples = runner.accelerator, runner.task.data.train
-    rank, world = accelerator.process_index, accelerator.num_processes
-    # Each epoch seeds itself, so that a resumed run draws what an unbroken one would.
-    seed = hash((settings.seed, epoch))
-    order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(seed)).tolist()
-    torch.manual_seed(hash((seed, rank)))
-    groups, total = groups_of(order, settings.batch_size), torch.zeros((), device=accelerator.device)
-    parameters = [parameter for options in optimizer.param_groups for parameter in options["params"]]
-    runner.wrapped.train()
-    # A process whose share is empty runs a stand-in with weight zero, to stay in step.
-    shares = [group[rank::world] or group[:1] for group in groups]
-    for index, (group, batch) in enumerate(zip(groups, runner.batches(examples, shares), strict=True)):
-        share = rate_share(settings, epoch * len(groups) + index, settings.epochs * len(groups))
-        for options in optimizer.param_groups:
-            options["lr"] = options["peak"] * share
-        total += runner.backward(batch, len(group[rank::world]), len(group))
-        if settings.steady:
-            accelerator.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        advance(len(group))
-    return accelerator.reduce(total, "sum").item() / len(examples)
+class Training:
+    """A task with its optimiser, made ready for this run's processes."""
+
+    def __init__(self, accelerator: Accelerator, task: Task, settings: Settings) -> None:
+        self.accelerator = accelerator
+        self.task = task
+        self.settings = settings
+        self.wrapped, self.optimizer = _prepare(accelerator, task, settings)
+        self.runner = Runner(accelerator, task, task.feed, settings.batch_size, precision_in_use(settings) == "bf16")
+        self.graphed = GraphedStep(self._loss, trainable(task)) if settings.cuda_graph else None
+
+    def what_runs(self) -> str:
+        """`explain`'s one line, for a training step. Every process calls this, since shards move in step."""
+        batch = next(self.runner.batches([self.task.data.train[:1]]))
+        with self.runner.autocast():
+            return f"{explain(self.task.train(), 'loss', batch).summary()}; {precision_in_use(self.settings)}"
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with self.runner.autocast():
+            return self.wrapped("loss", batch)
+
+    def _backward(self, batch: Batch, own: int, whole: int) -> Tensor:
+        """Finds the gradients of the mean over `whole` terms. Returns the sum of this process's `own`."""
+        if self.graphed is not None:
+            return self.graphed(batch) * own
+        summed = self._loss(batch) * own
+        self.accelerator.backward(summed * self.accelerator.num_processes / whole)
+        return summed.detach()
+
+    def _step(self, share_of_peak: float) -> None:
+        groups = self.optimizer.param_groups
+        for group in groups:
+            group["lr"] = group["peak"] * share_of_peak
+        if self.settings.steady:
+            self.accelerator.clip_grad_norm_([p for group in groups for p in group["params"]], MAX_GRADIENT_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _shuffled(self, epoch: int) -> list[Sequence]:
+        """The epoch's batches. Each epoch seeds itself, so that a resumed run draws what an unbroken one would."""
+        examples = self.task.data.train
+        seed = hash((self.settings.seed, epoch))
+        order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(seed)).tolist()
+        torch.manual_seed(hash((seed, self.accelerator.process_index)))
+        return groups_of([examples[index] for index in order], self.settings.batch_size)
+
+    def epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
+        """Returns the mean loss."""
+        groups = self._shuffled(epoch)
+        shares = [group[self.accelerator.process_index :: self.accelerator.num_processes] for group in groups]
+        total = torch.zeros((), device=self.accelerator.device)
+        self.wrapped.train()
+        # A process whose share is empty runs a stand-in with weight zero, to stay in step.
+        batches = self.runner.batches([share or group[:1] for share, group in zip(shares, groups, strict=True)])
+        for step, (group, share, batch) in enumerate(zip(groups, shares, batches, strict=True), epoch * len(groups)):
+            total += self._backward(batch, own=self.task.terms(share), whole=self.task.terms(group))
+            self._step(rate_share(self.settings, step, self.settings.epochs * len(groups)))
+            advance(len(group))
+        return self.accelerator.reduce(total, "sum").item() / self.task.terms(self.task.data.train)
+
+
+class _Bar:
+    """The progress of a run, and the speed of the epoch at hand."""
+
+    def __init__(self, progress: Progress, task: Task, backend: str, epochs: range) -> None:
+        size = len(task.data.train)
+        self._progress = progress
+        self._id = progress.add_task(backend, total=epochs.stop * size, completed=epochs.start * size)
+        self._label = f"{task.unit}/s, {backend} back end"
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        self._started = time.perf_counter()
+        self._done = 0
+
+    def speed(self) -> float:
+        return self._done / (time.perf_counter() - self._started)
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        self._progress.update(self._id, advance=count, description=f"{self.speed():.1f} {self._label}")
 
 
 def best_epoch(task: Task, records: Sequence[Metrics]) -> int:
     """The latest that scored best on validation data. Without any it is the last: test data must not choose."""
-    scored = [record for record in records if task.data.val and task.criterion in record]
-    return int(max(reversed(scored), key=lambda record: record[task.criterion], default=records[-1])["epoch"])
+    scored = [record for record in records if task.data.val and task.criterion.score in record]
+    return int(max(reversed(scored), key=task.criterion.merit, default=records[-1])["epoch"])
 
 
 def fit(
@@ -132,37 +183,29 @@ def fit(
 
     Returns each epoch's loss, and for `scored_epochs` (by default all) the scores on validation or else test data.
     """
-    wrapped, optimizer = _prepare(accelerator, task, settings)
-    runner = Runner(accelerator, task, wrapped, settings.batch_size, precision_in_use(settings) == "bf16")
-    if settings.cuda_graph:
-        runner.graphed = GraphedStep(runner.loss, trainable(task))
-    history = progress_file.restore(task, optimizer) if progress_file else History()
+    training = Training(accelerator, task, settings)
+    history = progress_file.restore(task, training.optimizer) if progress_file else History()
     if not quiet:
-        accelerator.print(what_runs(runner))
-    quiet, backend = quiet or not accelerator.is_main_process, backend_in_use(accelerator, settings)
+        accelerator.print(training.what_runs())
+    is_shown = not quiet and accelerator.is_main_process
+    epochs = range(len(history.records), settings.epochs)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, disable=quiet) as progress:
-        size = len(task.data.train)
-        bar = progress.add_task(backend, total=settings.epochs * size, completed=len(history.records) * size)
-
-        def advance(count: int) -> None:
-            speed = (progress.tasks[0].completed + count - epoch * size) / (time.perf_counter() - start)
-            progress.update(bar, advance=count, description=f"{speed:.1f} images/s, {backend} back end")
-
-        for epoch in range(len(history.records), settings.epochs):
-            start = time.perf_counter()
-            record = {"epoch": epoch + 1, "loss": _train_epoch(runner, optimizer, settings, epoch, advance)}
-            record["images_per_second"] = size / (time.perf_counter() - start)
-            if not math.isfinite(record["loss"]):
-                raise FloatingPointError(f"the loss is {record['loss']} in epoch {epoch + 1}; lower --lr or --scale")
+    with Progress(*columns, disable=not is_shown) as progress:
+        bar = _Bar(progress, task, backend_in_use(accelerator, settings), epochs)
+        for epoch in epochs:
+            bar.start_epoch()
+            loss = training.epoch(epoch, bar.advance)
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"the loss is {loss} in epoch {epoch + 1}; lower --lr or --scale")
+            record = {"epoch": epoch + 1, "loss": loss, f"{task.unit}_per_second": bar.speed()}
             if scored_epochs is None or epoch + 1 in scored_epochs:
-                record |= task.eval().evaluate(runner, task.data.val or task.data.test).scores
+                record |= task.eval().evaluate(training.runner, task.data.val or task.data.test).scores
             history.records.append(record)
             if task.data.val and best_epoch(task, history.records) == epoch + 1:
                 history.best = snapshot(task)
             if progress_file:
-                progress_file.store(task, optimizer, history, write=accelerator.is_main_process)
-            if not quiet:
+                progress_file.store(task, training.optimizer, history, write=accelerator.is_main_process)
+            if is_shown:
                 print("  ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in record.items()), flush=True)
     if history.best:
         put_back(task, history.best)

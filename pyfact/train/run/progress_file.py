@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from ...checkpoints.adapter import whole
-from ...checkpoints.files import replacing
+from ...checkpoints.files import replacing, writing_alone
 from ..results.scores import Metrics
 
 
@@ -83,21 +82,16 @@ def _checksum(content: object) -> str:
 
 
 def read_progress(path: Path) -> dict:
-    """The first release wrote no checksum. For its files, those of the archive must do, which torch does not check."""
     data = io.BytesIO(path.read_bytes())
     try:
-        with zipfile.ZipFile(data) as archive:
-            intact = archive.testzip() is None
-        data.seek(0)
         saved = torch.load(data, map_location="cpu", weights_only=True)
-        expected = saved.pop("checksum", None)
-        if intact and "identity" in saved and expected in (None, _checksum(saved)):
+        if saved.pop("checksum", None) == _checksum(saved):
             return saved
     except MemoryError:
         raise
     except Exception as error:  # damage can surface as an error of any kind
         raise DamagedProgress(f"{path} is damaged; pass --overwrite to start again") from error
-    raise DamagedProgress(f"{path} is damaged: it does not match its checksum; pass --overwrite to start again")
+    raise DamagedProgress(f"{path} is damaged, or from another release; pass --overwrite to start again")
 
 
 @dataclass
@@ -113,7 +107,7 @@ class ProgressFile:
         put_back(model, saved["parameters"])
         for parameter, state in zip(trainable(model), saved["optimizer"], strict=True):
             optimizer.state[parameter] = {name: _placed_like(tensor, parameter) for name, tensor in state.items()}
-        return History(saved["history"], saved.get("best", []))
+        return History(saved["history"], saved["best"])
 
     def store(self, model: nn.Module, optimizer: Optimizer, history: History, write: bool) -> None:
         """Every process calls this, since shards must be gathered; one writes."""
@@ -127,6 +121,5 @@ class ProgressFile:
         if write:
             data = io.BytesIO()  # torch reports a full disk as a position that it did not expect
             torch.save(saved | {"checksum": _checksum(saved)}, data)
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as draft:
+            with writing_alone(self.path.parent, self.path.name), replacing(self.path) as draft:
                 draft.write_bytes(data.getbuffer())

@@ -5,23 +5,22 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import filelock
-import torch
 
 from ...checkpoints.files import replacing
 from ...checkpoints.format import DESCRIPTION
 from ..data.examples import Splits
-from ..media.folders import natural_order
 from ..notes import is_main_process, note
 from ..settings import Settings
 from .progress_file import DamagedProgress, ProgressFile, read_progress
 
-METRICS, CURVES, CONFUSION, PROGRESS, LOCK = "metrics.json", "curves.png", "confusion.png", "progress.pt", ".lock"
-# An identity leaves these out while they are unused, so that the first release's runs keep theirs.
-_LATER_SETTINGS = ("start", "augment", "balance", "skip_bad", "steady")
+METRICS = "metrics.json"
+CURVES = "curves.png"
+CONFUSION = "confusion.png"
+PROGRESS = "progress.pt"
+LOCK = ".lock"
 
 
 def write_json(file: Path, content: object) -> None:
@@ -55,23 +54,20 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _identity(settings: Settings, data: Splits) -> str:
-    chosen = {name: value for name, value in settings.decisive().items() if value or name not in _LATER_SETTINGS}
-    listing = [[str(part) for part in example[:-1] if isinstance(part, str | Path | tuple)] for example in data.all]
-    validation = [len(data.train), len(data.val)] if data.val else []
-    return hashlib.sha256(json.dumps([chosen, listing, *validation]).encode()).hexdigest()
+    """An example counts by all that it says, but not by its line."""
 
+    def named(example: tuple) -> list[str]:
+        return [str(part) for part in example[:-1] if isinstance(part, str | Path | tuple)]
 
-def _as_first_released(settings: Settings, data: Splits) -> tuple[Settings, Splits]:
-    """That release had plain AdamW, and no validation data: a table's was test data, and a folder's a stand-in."""
-    merged = data.val and data.val[0].place and settings.eval_data is None
-    test = sorted(data.val + data.test, key=lambda row: natural_order(row.place)) if merged else data.held_out
-    return replace(settings, steady=False), replace(data, val=[], test=test)
+    listing = [list(map(named, split)) for split in (data.train, data.val, data.test)]
+    return hashlib.sha256(json.dumps([settings.decisive(), listing]).encode()).hexdigest()
 
 
 class RunFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         """Refuses a folder that holds a finished run, before any time is spent."""
-        self.path, self.overwrite = path, overwrite
+        self.path = path
+        self.overwrite = overwrite
         self._unfinished: dict = {}
         try:
             if (path / PROGRESS).exists():
@@ -90,15 +86,10 @@ class RunFolder:
                 f"{self.path} holds an earlier run ({earlier[0]}); choose another --out, or pass --overwrite"
             )
 
-    def claim(self, settings: Settings, data: Splits) -> tuple[ProgressFile, Settings, Splits]:
-        """The progress file, and the settings and data to go on with: a killed run ends by its own recipe."""
-        file, unfinished, identity = self.path / PROGRESS, self._unfinished.get("identity"), _identity(settings, data)
-        if unfinished == identity:
-            return ProgressFile(file, identity, resumes=True), settings, data
-        old_settings, old_data = _as_first_released(settings, data)
-        if unfinished and unfinished == _identity(old_settings, old_data):
-            if settings.precision == "auto" and not torch.cuda.is_available():  # only a GPU took bf16 unasked
-                old_settings = replace(old_settings, precision="fp32")
-            return ProgressFile(file, unfinished, resumes=True), old_settings, old_data
-        self._refuse_earlier_run()
-        return ProgressFile(file, identity), settings, data
+    def claim(self, settings: Settings, data: Splits) -> ProgressFile:
+        """It resumes only a run of the same settings and data."""
+        identity = _identity(settings, data)
+        resumes = self._unfinished.get("identity") == identity
+        if not resumes:
+            self._refuse_earlier_run()
+        return ProgressFile(self.path / PROGRESS, identity, resumes=resumes)

@@ -6,14 +6,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..data.examples import Row
+from ..data.examples import Splits
+from ..data.records import ANY_MEDIA, Record, tidy
+from ..data.tables import Columns
 from ..notes import printable
+from ..results.printer import Cell, Printer
 from ..results.scores import Evaluation, against_chance
-from ..run.graphs import Batch
-from .blip import LanguageTask
-from .task import Runner
+from ..settings import Settings
+from .blip import BlipTask, ClipFeed, Row
+from .feed import Batch
+from .runner import Runner
+from .task import PredictionForm, Request
+from .trained import Trained
 
-MAX_ANSWER_TOKENS = 16
+USUAL_ANSWER_TOKENS = 16
 # The tokenizer puts spaces around each mark, so a number may have them too.
 _WORD = re.compile(
     r"(?P<sign>[-\u2212] ?)?"
@@ -38,25 +44,48 @@ def normalized_answer(answer: str) -> str:
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words or answer.split())
 
 
-class Questions(LanguageTask):
-    model_class = "BlipForQuestionAnswering"
+def _row(record: Record) -> Row:
+    return Row(record.media(), tidy(record.text("question")), tidy(record.text("answer")), record.place)
 
-    def collate(self, examples: Sequence[Row]) -> Batch:
-        return super().collate(examples) | {
-            "labels": self.tokenize([row.answer or "" for row in examples])["input_ids"]
-        }
+
+class _QuestionFeed(ClipFeed):
+    def collate(self, examples: Sequence[Row], fetched: Sequence[object], training: bool) -> Batch:
+        answers = self.tokenize([row.answer or "" for row in examples])
+        return super().collate(examples, fetched, training) | {"labels": answers["input_ids"]}
+
+
+class Questions(BlipTask):
+    kind = "questions"
+    columns = (Columns(kind, deciding="question", beside=ANY_MEDIA, example=_row),)
+    prediction = PredictionForm(columns=("file", "question", "answer"), needed=("question",), optional=("plot",))
+    model_class = "BlipForQuestionAnswering"
+    feed_class = _QuestionFeed
+
+    def __init__(self, settings: Settings, data: Splits[Row], start: Trained | None = None) -> None:
+        super().__init__(settings, data, start)
+        earlier = start.record.get("answer_tokens", 0) if start else 0
+        taught = (len(self.feed.tokenizer.tokenize(answer or "")) + 1 for answer in {row.answer for row in data.train})
+        self.answer_tokens = max(USUAL_ANSWER_TOKENS, earlier, *taught)  # no answer that it has learnt is cut short
+
+    def record(self) -> dict[str, object]:
+        return super().record() | {"answer_tokens": self.answer_tokens}
 
     def loss(self, batch: Batch) -> Tensor:
         """Summed over each answer's tokens, so that it does not depend on how a batch is split."""
-        tokens = (batch["labels"][:, 1:] != self.tokenizer.pad_token_id).sum()
+        tokens = (batch["labels"][:, 1:] != self.feed.tokenizer.pad_token_id).sum()
         return self.video(**batch).loss * tokens / len(batch["labels"])
 
     def answer(self, batch: Batch) -> list[Answer]:
         inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
-        ids, weights = self.video.generate(**inputs, max_new_tokens=MAX_ANSWER_TOKENS, return_weights=True)
-        return list(
-            zip(self.tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True), weights.tolist(), strict=True)
-        )
+        ids, weights = self.video.generate(**inputs, max_new_tokens=self.answer_tokens, return_weights=True)
+        texts = self.feed.tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True)
+        return list(zip(texts, weights.tolist(), strict=True))
+
+    def readings(self, clip: Tensor, tokens: Batch) -> list[tuple[Cell, list[float]]]:
+        return list(self.answer({"pixel_values": clip.expand(len(tokens["input_ids"]), *clip.shape[1:]), **tokens}))
+
+    def predict(self, request: Request, printer: Printer) -> None:
+        self.read(request, request.question, printer)
 
     def evaluate(self, runner: Runner[Row], examples: Sequence[Row]) -> Evaluation:
         return self.score(runner.map(self.answer, examples), examples)
@@ -64,7 +93,7 @@ class Questions(LanguageTask):
     def score(self, answers: Sequence[Answer], examples: Sequence[Row]) -> Evaluation:
         """Chance is to give the commonest answer every time."""
         # The tokenizer drops accents and case, so the expected answer takes the same route.
-        as_read = self.tokenizer.backend_tokenizer.normalizer.normalize_str
+        as_read = self.feed.tokenizer.backend_tokenizer.normalizer.normalize_str
         wanted = [normalized_answer(as_read(row.answer or "")) for row in examples]
         wrong: list[dict[str, object]] = [
             {"file": printable(row.media), "question": row.text, "answer": row.answer, "predicted": given}

@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.examples import Row
+from ..data.records import ANY_MEDIA, Record, tidy
+from ..data.tables import Columns
 from ..notes import printable
+from ..results.printer import Cell, Printer
 from ..results.scores import Evaluation, against_chance
-from ..run.graphs import Batch
-from .blip import LanguageTask
-from .task import Runner
+from .blip import BlipTask, ClipFeed, Row
+from .feed import Batch
+from .runner import Runner
+from .task import Criterion, PredictionForm, Request
 
 CONTRASTIVE_TEMPERATURE = 0.07
 CAPTIONS_AT_ONCE = 128
@@ -51,12 +54,24 @@ def ranks_of(
     return ranks
 
 
-class Retrieval(LanguageTask):
-    model_class, heads = "BlipForImageTextRetrieval", ("vision_proj", "text_proj", "itm_head")
+def _row(record: Record) -> Row:
+    return Row(record.media(), tidy(record.text("caption")), place=record.place)
 
-    def collate(self, examples: Sequence[Row]) -> Batch:
+
+class _CaptionFeed(ClipFeed):
+    def collate(self, examples: Sequence[Row], fetched: Sequence[object], training: bool) -> Batch:
         matches = _same([row.media for row in examples]) | _same([row.text.casefold() for row in examples])
-        return super().collate(examples) | {"matches": matches}
+        return super().collate(examples, fetched, training) | {"matches": matches}
+
+
+class Retrieval(BlipTask):
+    kind = "retrieval"
+    columns = (Columns(kind, deciding="caption", beside=ANY_MEDIA, example=_row),)
+    prediction = PredictionForm(columns=("file", "caption", "probability"), needed=("caption",), optional=("plot",))
+    criterion = Criterion("R@1")
+    heads = ("vision_proj", "text_proj", "itm_head")
+    model_class = "BlipForImageTextRetrieval"
+    feed_class = _CaptionFeed
 
     def _encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Frame tokens, text CLS, and the unit vectors of each clip and each text."""
@@ -112,7 +127,7 @@ class Retrieval(LanguageTask):
         ):
             if len(places):
                 askers = places // candidates.shape[1]
-                tokens = self.tokenize([captions[i] for i in askers])
+                tokens = self.feed.tokenize([captions[i] for i in askers])
                 probabilities[places] = runner.call(self.match, self.collate([row]), tokens, text_cls[askers])[0]
         return probabilities.view_as(candidates)
 
@@ -125,7 +140,8 @@ class Retrieval(LanguageTask):
             relevant.setdefault(row.text.casefold(), set()).add(column_of[row.media])
         captions, size = list(relevant), runner.batch_size
         encoded = [
-            runner.call(self.text_vectors, self.tokenize(captions[i : i + size])) for i in range(0, len(captions), size)
+            runner.call(self.text_vectors, self.feed.tokenize(captions[i : i + size]))
+            for i in range(0, len(captions), size)
         ]
         text_cls, texts = (torch.cat(part) for part in zip(*encoded, strict=True))
         clips = torch.stack([vector.clone() for vector in runner.map(self.clip_vectors, media)])
@@ -142,4 +158,11 @@ class Retrieval(LanguageTask):
             if (rank := rank_of[row.text.casefold()]) > 1
         ]
         doubts = against_chance(recall["R@1"], chance, chance * (1 - chance) / len(captions))
-        return Evaluation(recall | {"accuracy": recall["R@1"]}, doubts, wrong)
+        return Evaluation(recall, doubts, wrong, details={"accuracy": recall["R@1"]})
+
+    def readings(self, clip: Tensor, tokens: Batch) -> list[tuple[Cell, list[float]]]:
+        probabilities, weights = self.match({"pixel_values": clip}, tokens)
+        return list(zip(probabilities.tolist(), weights.tolist(), strict=True))
+
+    def predict(self, request: Request, printer: Printer) -> None:
+        self.read(request, request.caption, printer)

@@ -1,125 +1,150 @@
-"""A model with its data, and the runner that calls its steps on one process or many."""
+"""What the commands ask of a kind of task. They know nothing else of it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Generic, NamedTuple
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object, send_to_device
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 
-from ...models.lifecycle import is_sharded
 from ..data.examples import Item, Splits
-from ..media.decoded import Decoded
-from ..media.preprocessing import Preprocessing
-from ..results.scores import Evaluation
-from ..run.graphs import Batch, GraphedStep
+from ..data.tables import Columns
+from ..results.printer import Printer
+from ..results.scores import Evaluation, Metrics
+from ..settings import Settings
+from .feed import Batch, Feed
+from .runner import Runner, make_accelerator
+from .trained import Trained
 
-Result = TypeVar("Result")
+
+class Criterion(NamedTuple):
+    """The score that chooses the best epoch."""
+
+    score: str
+    higher_is_better: bool = True
+
+    def merit(self, scores: Metrics) -> float:
+        return scores[self.score] if self.higher_is_better else -scores[self.score]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `predict` is given. All but the paths are options of the command."""
+
+    paths: Sequence[Path]
+    top_k: int | None = None
+    question: Sequence[str] = ()
+    caption: Sequence[str] = ()
+    plot: Path | None = None
+
+
+class PredictionForm(NamedTuple):
+    columns: tuple[str, ...]  # of the output
+    needed: tuple[str, ...] = ()  # options of the request
+    optional: tuple[str, ...] = ()
+
+
+class OnnxGraph(NamedTuple):
+    module: nn.Module
+    inputs: Batch  # an example, whose first axis is left free
+    outputs: list[str]
 
 
 class Task(nn.Module, Generic[Item]):
-    """Every step goes through `forward`, where DDP, FSDP and autocast hook in."""
+    """A model with its data. Every step goes through `forward`, where DDP, FSDP and autocast hook in."""
+
+    kind: ClassVar[str]
+    columns: ClassVar[tuple[Columns, ...]]
+    defaults: ClassVar[Mapping[str, object]]  # of the settings
+    prediction: ClassVar[PredictionForm]
+    switches: ClassVar[tuple[str, ...]] = ()  # the settings that tasks without them refuse
+    inherited: ClassVar[tuple[str, ...]] = ()  # the settings that --from takes over, unless they are given
+    also_scores: ClassVar[tuple[str, ...]] = ()  # other kinds of data
+    also_continues: ClassVar[tuple[str, ...]] = ()  # other kinds of adapter
+    heads: ClassVar[tuple[str, ...] | None] = None  # None leaves it to `apply` to find them
+    unit: ClassVar[str] = "examples"  # in which speed is told
 
     model: PreTrainedModel
-    preprocess: Preprocessing
-    data: Splits[Item]
-    decoded: Decoded
-    criterion = "accuracy"  # the score that chooses the best epoch
-    heads: tuple[str, ...] | None = None  # None leaves it to `apply` to find them
+    feed: Feed[Item]
+    criterion = Criterion("accuracy")
+
+    def __init__(self, settings: Settings, data: Splits[Item], start: Trained | None = None) -> None:
+        """A subclass sets `model` and `feed`. It installs `start`; without one, the model is left unadapted."""
+        super().__init__()
+        self.settings = settings
+        self.data = data
+        torch.manual_seed(settings.seed)
 
     def forward(self, step: str, *args: object) -> object:
         return getattr(self, step)(*args)
 
-    def collate(self, examples: Sequence[Item]) -> Batch:
-        raise NotImplementedError
-
-    def loss(self, batch: Batch) -> Tensor:
-        """The mean over the batch's examples."""
-        raise NotImplementedError
-
-    def evaluate(self, runner: "Runner[Item]", examples: Sequence[Item]) -> Evaluation:
-        raise NotImplementedError
-
-    def class_layers(self) -> list[nn.Linear]:
-        return []
-
-    def scored(self, examples: Sequence[Item], batch_size: int) -> Evaluation:
-        """The evaluation outside training: in fp32, as `predict` runs."""
-        return self.evaluate(Runner(make_accelerator(), self, self, batch_size), examples)
-
     def train(self, mode: bool = True) -> "Task[Item]":
-        """A frozen batch norm keeps its statistics, since new ones would not be saved with the adapter."""
+        """A frozen batch norm keeps its statistics."""
         super().train(mode)
         for module in self.modules():
             if getattr(module, "track_running_stats", False) and not any(p.requires_grad for p in module.parameters()):
                 module.eval()
         return self
 
+    def collate(self, examples: Sequence[Item]) -> Batch:
+        return self.feed.batch(examples, self.training)
 
-def make_accelerator() -> Accelerator:
-    """For the processes and their devices. The precision and the batch are the settings', not the environment's."""
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no")
-    accelerator.gradient_accumulation_steps = 1
-    return accelerator
+    def start_training(self) -> list[str]:
+        """Called once the data is final. Returns warnings for the run's result."""
+        return []
 
-
-def groups_of(indices: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
-
-
-class Runner(Generic[Item]):
-    """Calls a task's steps on its device, under autocast if `bf16`."""
-
-    def __init__(
-        self, accelerator: Accelerator, task: Task[Item], wrapped: nn.Module, batch_size: int, bf16: bool = False
-    ) -> None:
-        self.task: Task[Item] = task
-        self.accelerator, self.wrapped, self.batch_size, self.bf16 = accelerator, wrapped, batch_size, bf16
-        self.graphed: GraphedStep | None = None
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.bf16)
+    def describe_input(self) -> str:
+        """For the line that announces a run."""
+        return "as they are"
 
     def loss(self, batch: Batch) -> Tensor:
-        with self.autocast():
-            return self.wrapped("loss", batch)
+        """The mean over the batch's terms."""
+        raise NotImplementedError
 
-    def backward(self, batch: Batch, own: int, whole: int) -> Tensor:
-        """Finds the gradients for a batch of `whole` examples. Returns the summed loss of this process's `own`."""
-        if self.graphed is not None:
-            return self.graphed(batch) * own
-        summed = self.loss(batch) * own
-        self.accelerator.backward(summed * self.accelerator.num_processes / whole)
-        return summed.detach()
+    def terms(self, examples: Sequence[Item]) -> int:
+        """How many the loss has for these examples. It weighs each process's share of a batch."""
+        return len(examples)
 
-    def batches(self, examples: Sequence[Item], groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        device = self.accelerator.device
-        loader: DataLoader[Item] = DataLoader(
-            examples,  # type: ignore[arg-type]
-            batch_sampler=[list(group) for group in groups],
-            collate_fn=self.task.collate,
-            num_workers=min(4, len(groups) // 4) if device.type == "cuda" else 0,
-            generator=torch.Generator().manual_seed(torch.initial_seed()),  # the workers' crops follow the epoch
-        )
-        return (send_to_device(batch, device) for batch in loader)
+    def class_layers(self) -> list[nn.Linear]:
+        """The layers that have a row for each class. The steady recipe caps their learning rate."""
+        return []
 
-    @torch.no_grad()
-    def call(self, step: Callable[..., Result], *args: object) -> Result:
-        """`step` is a method of the task."""
-        with self.autocast():
-            return self.task(step.__name__, *send_to_device(args, self.accelerator.device))
+    def labels(self) -> list[str] | None:
+        return None
 
-    def map(self, step: Callable[..., Iterable[Result]], examples: Sequence[Item]) -> list[Result]:
-        """One result per example, on every process. Shards must move in step, so then each process does all."""
-        groups = groups_of(range(len(examples)), self.batch_size)
-        split = not is_sharded(self.task)
-        mine = groups[self.accelerator.process_index :: self.accelerator.num_processes] if split else groups
-        results = [
-            pair
-            for group, batch in zip(mine, self.batches(examples, mine), strict=True)
-            for pair in zip(group, self.call(step, batch), strict=True)
-        ]
-        return [result for _, result in sorted(gather_object(results) if split else results, key=lambda pair: pair[0])]
+    def record(self) -> dict[str, object]:
+        """JSON that is saved with the adapter, and comes back in `start.record`."""
+        return {}
+
+    def check_scorable(self, examples: Sequence[Item]) -> None:
+        """Raises for an example that the saved adapter cannot be scored on."""
+
+    def evaluate(self, runner: Runner[Item], examples: Sequence[Item]) -> Evaluation:
+        raise NotImplementedError
+
+    def scored(self, examples: Sequence[Item], batch_size: int) -> Evaluation:
+        """The evaluation outside training: in fp32, as `predict` runs."""
+        return self.evaluate(Runner(make_accelerator(), self, self.feed, batch_size), examples)
+
+    def predict(self, request: Request, printer: Printer) -> None:
+        raise NotImplementedError
+
+    def trial_output(self) -> Tensor:
+        """The model's, for a made-up input. It must be finite for an export to be written."""
+        raise NotImplementedError
+
+    def standalone(self) -> PreTrainedModel:
+        """The model, once merged, as transformers must load it to give the task's outputs from a plain call."""
+        return self.model
+
+    def lora_backbone(self) -> PreTrainedModel | None:
+        """The same for the model without its adapter. None if its checkpoint loads as that."""
+        return None
+
+    def onnx_graph(self) -> OnnxGraph:
+        raise ValueError(f"only a classifier exports to ONNX, and this adapter is for {self.kind}")
+
+    def save_processors(self, folder: Path) -> None:
+        """What turns a user's input into the exported model's."""

@@ -1,0 +1,46 @@
+"""Predictions, printed as they come."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Sequence
+
+from ..data.spreadsheets import guarded
+from ..notes import printable
+
+FORMATS = ("tsv", "csv", "json")
+_ONE_LINE = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+
+Cell = str | float
+
+
+class Printer:
+    """Results go to standard output, and what could not be read to standard error."""
+
+    def __init__(self, style: str, columns: Sequence[str]) -> None:
+        self.style = style
+        self.failures = 0
+        if style == "csv":
+            self._row(columns)
+
+    def _row(self, cells: Sequence[Cell]) -> None:
+        escape = guarded if self.style == "csv" else lambda text: text.translate(_ONE_LINE)
+        texts = [escape(printable(cell)) if isinstance(cell, str) else f"{cell:.4f}" for cell in cells]
+        if self.style == "csv":
+            cut = any(re.search("[;\t\r]", text) for text in texts)  # where a spreadsheet may see separators too
+            writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL if cut else csv.QUOTE_MINIMAL)
+            writer.writerow(texts)
+        else:
+            print("\t".join(texts))
+
+    def result(self, record: dict[str, object], rows: Sequence[Sequence[Cell]]) -> None:
+        if self.style == "json":
+            print(json.dumps(record))
+        else:
+            for row in rows:
+                self._row(row)
+
+    def failure(self, message: str) -> None:
+        self.failures += 1
+        print(f"error: {printable(message)}", file=sys.stderr)
