@@ -157,7 +157,7 @@ def test_splits_are_never_taken_for_classes(third, tmp_path):
     with pytest.raises(ValueError, match="no images in class folders, in any of .*train, valid"):
         read(tmp_path)
     write_table(tmp_path / "train" / "boxes.csv", "filename,class,xmin", [("1.png", "cat", 3)])
-    with pytest.raises(ValueError, match="has no header .*boxes.csv, line 2 has 'cat' under 'class'"):
+    with pytest.raises(ValueError, match="boxes.csv, line 2 has 'cat' under 'class', not 0 or 1, and no header"):
         read(tmp_path)
 
 

@@ -173,7 +173,7 @@ def test_stray_quotes_stay_text(read):
     "name, text",
     [
         ("_classes.csv", "filename, Red cat, Label\na.png, 1, 0\nb.png, 0, 1\n"),
-        ("t.csv", "Export\n\n;Red cat;Image;Lamp ;\n0;1,0;a.png;0,0;\n1;0,0;b.png;1,0;\n"),
+        ("t.csv", "Export\n\n;Red cat;Image;Lamp ;\n0;1,0;a.png;0,0;\n1;0;b.png;1,00E+00;\n"),
         ("t.jsonl", '{"file": "a.png", "Red cat": true, "L": false}\n{"file": "b.png", "Red cat": 0, "L": 1}'),
     ],
 )

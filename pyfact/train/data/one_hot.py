@@ -1,5 +1,6 @@
 """Tables with a column of 0 and 1 for each class, as labelling tools export them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,10 +8,8 @@ from ..notes import excerpt
 from .parsing import Cells, key
 from .records import ANY_MEDIA, Record
 
-_FLAGS = {
-    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "0,00", "false"), False),
-    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "1,00", "true"), True),
-}
+_SET = re.compile(r"true|1([.,]0*)?(e\+?0+)?", re.I)
+_UNSET = re.compile(r"false|0([.,]0*)?(e\+?0+)?", re.I)
 
 
 class NotOneHot(ValueError):
@@ -18,7 +17,8 @@ class NotOneHot(ValueError):
 
 
 def _flag(value: object) -> bool | None:
-    return _FLAGS.get(str(value).strip().casefold())
+    text = str(value).strip()
+    return True if _SET.fullmatch(text) else False if _UNSET.fullmatch(text) else None
 
 
 def _parted(record: Record) -> tuple[list[tuple[str, object]], list[str]]:
@@ -28,10 +28,10 @@ def _parted(record: Record) -> tuple[list[tuple[str, object]], list[str]]:
     splits = [(name, value) for name, value in written if key(name) == "split" and _flag(value) is None]
     classes = [cell for cell in written if cell is not file and cell not in splits]
     if file is None or not classes:
-        raise NotOneHot(f"{record.place} has no such columns")
+        raise NotOneHot(f"{record.place} has no columns for a file and its classes")
     for name, value in classes:
         if _flag(value) is None:
-            raise NotOneHot(f"{record.place} has {excerpt(str(value))} under {excerpt(name.strip())}")
+            raise NotOneHot(f"{record.place} has {excerpt(str(value))} under {excerpt(name.strip())}, not 0 or 1")
     return [file, *splits], [name for name, value in classes if _flag(value)]
 
 

@@ -74,8 +74,7 @@ def read_tables(source: str, tables: Mapping[Path, str], choices: Sequence[Colum
         try:
             records = with_labels(records)
         except NotOneHot as error:
-            if not _stated(records, choices):
-                raise NoTask(f"{source} has no header and rows that fill {_wanted(choices)}: {error}") from None
+            raise NoTask(f"{error}, and no header and rows give a task. A table needs {_wanted(choices)}") from None
     if not (stated := _stated(records, choices)):
         raise NoTask(f"{source} has no rows that fill {_wanted(choices)}")
     columns, *others = stated
