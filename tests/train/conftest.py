@@ -155,7 +155,7 @@ def finetune(command, vit, tmp_path):
 
     def run(data, *options, out=None):
         out = out or tmp_path / "run"
-        usual = "--model", vit, "--epochs", 2, "--batch-size", 8, "--lr", 0.02, "--precision", "fp32"
+        usual = "--model", vit, "--epochs", 2, "--batch-size", 13, "--lr", 0.02, "--precision", "fp32"
         printed = command("finetune", "--data", data, "--out", out, *usual, *options)
         return printed.splitlines()[-1], metrics_of(out)
 

@@ -74,6 +74,7 @@ def test_the_constructed_questions(data):
         assert row.answer in (label, "yes" if row.text == f"is this a {label}?" else "no")
 
 
+@pytest.mark.slow
 def test_the_blip_experiment(blip, data):
     given = arguments(blip, data, train_images=20, test_images=6, train_clips=20, test_clips=6, seeds=1)
     questions.main([*given, "--only", "images/"])

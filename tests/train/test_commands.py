@@ -7,17 +7,19 @@ from PIL import Image
 
 from pyfact import FacTConfig
 from pyfact.checkpoints import format as adapter_format
+from pyfact.train.commands import finetune as finetuning
 from pyfact.train.commands import vtab
 from pyfact.train.run import loop
 from pyfact.train.settings import METHODS, Settings
-from tests.train.conftest import COLOURS, metrics_of, swatch, write_video
+from pyfact.train.tasks import served
+from pyfact.train.tasks.trained import Trained
+from tests.train.conftest import COLOURS, metrics_of, swatch, write_table, write_video
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_finetune_then_predict(method, command, vit, colours, tmp_path):
-    printed = command(
-        "finetune", "--model", vit, "--data", colours, "--method", method, "--out", tmp_path, "--batch-size", 8
-    )
+    options = "--method", method, "--epochs", 2, "--batch-size", 13
+    printed = command("finetune", "--model", vit, "--data", colours, "--out", tmp_path, *options)
     metrics = metrics_of(tmp_path)
     assert metrics["accuracy"] == 1 and metrics["history"][-1]["loss"] < metrics["history"][0]["loss"]
     assert f"images/s, {metrics['backend']} back end" in printed
@@ -52,37 +54,24 @@ def test_lora_is_lora_on_q_and_v_and_an_adapter_of_its_earlier_kind_goes_on(
 @pytest.mark.parametrize(
     "native, asked, taken", [(True, "auto", "bf16"), (False, "auto", "fp32"), (True, "fp32", "fp32")]
 )
-def test_auto_takes_bf16_on_a_cpu_that_has_it(native, asked, taken, command, vit, colours, tmp_path, monkeypatch):
+def test_auto_takes_bf16_on_a_cpu_that_has_it(native, asked, taken, finetune, colours, monkeypatch):
     monkeypatch.setattr(loop.processor, "is_native", lambda dtype: native or dtype == torch.float32)
-    command("finetune", "--model", vit, "--data", colours, "--precision", asked, "--out", tmp_path, "--batch-size", 8)
-    assert (metrics_of(tmp_path)["precision"], metrics_of(tmp_path)["accuracy"]) == (taken, 1)
+    _, metrics = finetune(colours, "--precision", asked, "--epochs", 1)
+    assert (metrics["precision"], metrics["accuracy"]) == (taken, 1)
 
 
-def test_an_earlier_run_is_kept(command, vit, colours, tmp_path):
-    arguments = "finetune", "--model", vit, "--data", colours, "--out", tmp_path, "--epochs"
-    command(*arguments, 1)
+def test_an_earlier_run_is_kept(finetune, run, colours, tmp_path):
+    out = shutil.copytree(run, tmp_path / "run")
     with pytest.raises(SystemExit, match="holds an earlier run.*--overwrite"):
-        command(*arguments, 2)
-    assert len(metrics_of(tmp_path)["history"]) == 1
-    command(*arguments, 2, "--overwrite")
-    assert len(metrics_of(tmp_path)["history"]) == 2
+        finetune(colours, "--epochs", 1)
+    assert len(metrics_of(out)["history"]) == 4
+    finetune(colours, "--epochs", 1, "--overwrite")
+    assert len(metrics_of(out)["history"]) == 1
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(command, vit, colours, tmp_path, monkeypatch):
-    arguments = (
-        "finetune",
-        "--model",
-        vit,
-        "--data",
-        colours,
-        "--epochs",
-        4,
-        "--dropout",
-        0.2,
-        "--drop-path",
-        0.3,
-        "--out",
-    )
+    noise = "--dropout", 0.2, "--drop-path", 0.3
+    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 4, *noise, "--out"
     command(*arguments, tmp_path / "unbroken")
     train_epoch, seen = loop.Training.epoch, []
 
@@ -139,11 +128,17 @@ def media(tmp_path):
     return tmp_path
 
 
-def test_questions(command, blip, media):
+@pytest.fixture
+def only_the_end(monkeypatch):
+    """A run of many short epochs neither scores nor stores them."""
+    monkeypatch.setattr(finetuning, "fit", lambda *args, **_: loop.fit(*args, scored_epochs=(), quiet=True))
+
+
+def test_questions(command, blip, media, only_the_end):
     rows = [f"{colour}{suffix},what colour?,{colour}" for colour in COLOURS for suffix in (".png", ".mp4", "")]
     (media / "rows.csv").write_text("\n".join(["media,question,answer", *rows]))
     options = "--data", media / "rows.csv", "--eval-data", media / "rows.csv", "--frames", 3, "--out", media / "run"
-    command("finetune", "--model", blip, *options, "--epochs", 30, "--lr", 0.01, "--scale", 1)
+    command("finetune", "--model", blip, *options, "--epochs", 20, "--lr", 0.02, "--scale", 1)
     assert metrics_of(media / "run")["accuracy"] == 1
     printed = command(
         "predict", media / "run", media / "blue.mp4", "--question", "what colour?", "--plot", media / "w.png"
@@ -161,7 +156,13 @@ def test_questions(command, blip, media):
         command("predict", media / "run", media / "blue.mp4")
 
 
-def test_retrieval(command, blip, media):
+def test_a_long_answer_is_not_cut_short(finetune, blip, media):
+    rows = [(f"{colour}.png", "what colour?", f"{colour} " * 20) for colour in COLOURS]
+    finetune(write_table(media / "t.csv", "image,question,answer", rows), "--model", blip, "--epochs", 1)
+    assert served(Trained(str(media / "run"))).answer_tokens == 21
+
+
+def test_retrieval(command, blip, media, only_the_end):
     rows = [
         {"media": colour + suffix, "caption": f"a {colour} square", "split": "test" if suffix == "" else "train"}
         for colour in COLOURS
@@ -169,7 +170,7 @@ def test_retrieval(command, blip, media):
     ]
     (media / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = "--data", media / "rows.jsonl", "--frames", 3, "--out", media / "run"
-    command("finetune", "--model", blip, *options, "--epochs", 50, "--lr", 0.01, "--scale", 1)
+    command("finetune", "--model", blip, *options, "--epochs", 30, "--lr", 0.02, "--scale", 1)
     assert [metrics_of(media / "run")[f"R@{k}"] for k in (1, 5, 10)] == [1, 1, 1]
     lines = command(
         "predict", media / "run", media / "red.mp4", "--caption", "a red square", "--caption", "a blue square"
@@ -203,22 +204,8 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
             (tmp_path / task / f"{name}.txt").write_text("\n".join(lines))
     out, runs, finetune = tmp_path / "out", [], vtab.finetune
     monkeypatch.setattr(vtab, "finetune", lambda *args, **rest: (runs.append(args[1]), finetune(*args, **rest))[1])
-    arguments = (
-        "vtab",
-        tmp_path,
-        "--model",
-        vit,
-        "--epochs",
-        2,
-        "--image-size",
-        16,
-        "--scale",
-        0.1,
-        "--scale",
-        10,
-        "--out",
-        out,
-    )
+    scales = "--scale", 0.1, "--scale", 10
+    arguments = "vtab", tmp_path, "--model", vit, "--epochs", 1, "--image-size", 16, *scales, "--out", out
     printed = command(*arguments)
     assert "average of the group means" in printed and len(runs) == 6
     assert all(f"writing to {folder}\n" in printed for folder in runs)

@@ -46,6 +46,7 @@ def predicted(command, adapter, file):
     return pytest.approx(dict(zip(line["labels"], line["probabilities"], strict=True)), abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")  # it is loaded with the backbone, and then again
 @pytest.mark.parametrize("backbone, size", [("vit", 16), ("vit", 24), ("timm_vit", 24)])
 def test_other_programs_open_the_exports_unaided(backbone, size, request, finetune, command, colours, tmp_path):
     """The backbone's own head has three classes, and this one two."""
@@ -66,6 +67,7 @@ def test_other_programs_open_the_exports_unaided(backbone, size, request, finetu
         assert dict(zip(model.config.id2label.values(), probabilities, strict=True)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 @pytest.mark.parametrize("size", [16, 24])
 def test_blips_exports_see_as_it_was_trained_to(size, finetune, command, blip, colours, tmp_path):
     peft = pytest.importorskip("peft")

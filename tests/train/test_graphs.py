@@ -42,13 +42,13 @@ def capturing(monkeypatch):
 
 
 def test_a_graphed_run_learns_what_a_plain_one_does(capturing, command, vit, colours, tmp_path):
-    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 3, "--batch-size", 7, "--dropout", 0.2
+    arguments = "finetune", "--model", vit, "--data", colours, "--epochs", 3, "--batch-size", 10, "--dropout", 0.2
     losses = []
     for out, flags in ((tmp_path / "plain", ()), (tmp_path / "graphed", ["--cuda-graph"])):
         command(*arguments, "--precision", "fp32", "--out", out, *flags)
         losses.append([epoch["loss"] for epoch in json.loads((out / "metrics.json").read_bytes())["history"]])
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
-    assert GPU == "cuda" or StandIn.replays == 12 - 2  # all but the first full batch and the first short one
+    assert GPU == "cuda" or StandIn.replays == 9 - 2  # all but the first full batch and the first short one
 
 
 def test_shapes_past_the_limit_run_without_a_graph(capturing, monkeypatch):

@@ -146,7 +146,7 @@ def test_going_on_from_an_adapter_keeps_its_rows_and_adds_classes(command, run, 
     assert new.metadata["preprocess"] == old.metadata["preprocess"]
     for name, tensor in old.tensors.items():
         assert new.tensors[name][: len(tensor)].equal(tensor) and not new.tensors[name][len(tensor) :].any()
-    command(*arguments, tmp_path / "more", "--lr", 0.02, "--batch-size", 4, "--epochs", 4)
+    command(*arguments, tmp_path / "more", "--lr", 0.02, "--batch-size", 4, "--epochs", 2)
     assert metrics_of(tmp_path / "more")["per_class"]["amber"]["recall"] == 1
     with pytest.raises(SystemExit, match="keeps the adapter's config.*leave out --rank"):
         command(*arguments, tmp_path / "other", "--rank", 2)

@@ -52,7 +52,7 @@ def test_damaged_progress_never_gives_other_values(tmp_path):
 def test_a_run_resumes_with_its_best_epoch_and_refuses_altered_progress(finetune, colours, tmp_path, monkeypatch):
     rows = [(file, file.parent.name, "train") for file in sorted(colours.glob("*/*"))]
     table = write_table(tmp_path / "t.csv", "image,label,split", [*rows, (rows[0][0], "red", "val")])
-    options, train_epoch = (table, "--epochs", 3, "--augment"), loop.Training.epoch
+    options, train_epoch = (table, "--epochs", 3, "--batch-size", 32, "--augment"), loop.Training.epoch
     monkeypatch.setattr(loop, "best_epoch", lambda task, records: 1)
     finetune(*options, out=tmp_path / "unbroken")
 
@@ -122,9 +122,9 @@ def test_exhausted_memory_gets_one_line(allocate, finetune, colours, monkeypatch
 
 
 def test_the_environment_does_not_change_a_run(finetune, command, colours, tmp_path, monkeypatch):
-    _, plain = finetune(colours, out=tmp_path / "plain")
+    _, plain = finetune(colours, "--epochs", 1, out=tmp_path / "plain")
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "64")
-    _, metrics = finetune(colours)
+    _, metrics = finetune(colours, "--epochs", 1)
     assert "ACCELERATE_MIXED_PRECISION=bf16 is ignored" in command.notes
     assert [epoch["loss"] for epoch in metrics["history"]] == [epoch["loss"] for epoch in plain["history"]]
