@@ -227,13 +227,14 @@ class AttentionCall(NamedTuple, Generic[T]):
 
 
 class FlashCall(NamedTuple, Generic[T]):
-    """The same by torch's flash attention, whatever the back end. It takes no mask and no dropout."""
+    """The same by one of torch's flash kernels, whatever the back end. It takes no mask and no dropout."""
 
     sources: tuple[T, ...]
     heads: int
     scale: float
     causal: bool = False
     queries: int | None = None
+    kernel: str = "flash"  # FlashAttention-2, or "cudnn"
 
 
 def split_sources(sources: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,4 +1,4 @@
-"""torch's flash attention without autograd, so that a block on a GPU stays one node.
+"""torch's flash attention, FlashAttention-2's or cuDNN's, without autograd, so that a block on a GPU stays one node.
 
 Under Triton's interpreter its twin for the CPU runs, so tests there take the path that a GPU takes.
 """
@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from .calls import FlashCall, split_sources
 
 aten = torch.ops.aten
+_KERNELS = {SDPBackend.FLASH_ATTENTION.value: "flash", SDPBackend.CUDNN_ATTENTION.value: "cudnn"}
 
 
 class FlashState(NamedTuple):
@@ -21,18 +23,26 @@ class FlashState(NamedTuple):
     offset: Tensor
 
 
-@torch.compiler.assume_constant_result
-def serves(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+def kernel_for(
+    query_shape: tuple[int, int, int, int], keys: int, causal: bool, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """The kernel that `scaled_dot_product_attention` would take for [batch, heads, tokens, width] queries.
+
+    None if it is not one of the two here. The compiler is left to ask torch itself, as its sizes may be symbolic.
+    """
     if device.type != "cuda":
-        return device.type == "cpu" and torch.backends.cuda.flash_sdp_enabled()
-    fits = dtype in (torch.float16, torch.bfloat16) and head_width % 8 == 0 and head_width <= 128
-    built = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
-    return (
-        fits
-        and built
-        and torch.backends.cuda.flash_sdp_enabled()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+        return "flash" if device.type == "cpu" and _flash_is_enabled() else None
+    batch, heads, _, width = query_shape
+    if width % 8 or torch.compiler.is_compiling():  # torch would pad such heads
+        return None
+    row = torch.empty(width, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
+    k = row.expand(batch, heads, keys, width)
+    return _KERNELS.get(torch._fused_sdp_choice(row.expand(query_shape), k, k, is_causal=causal))
+
+
+@torch.compiler.assume_constant_result
+def _flash_is_enabled() -> bool:
+    return torch.backends.cuda.flash_sdp_enabled()
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -53,9 +63,11 @@ def forward(call: FlashCall[Tensor]) -> tuple[Tensor, FlashState]:
     if q.is_cpu:
         out, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, call.causal, scale=call.scale)
         return _by_token(out), FlashState(log_sums.mT, q.new_empty(0), q.new_empty(0))
-    out, log_sums, *_, seed, offset, _ = aten._scaled_dot_product_flash_attention(
-        q, k, v, 0.0, call.causal, scale=call.scale
-    )
+    if call.kernel == "cudnn":
+        results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, call.causal, scale=call.scale)
+    else:
+        results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, call.causal, scale=call.scale)
+    out, log_sums, *_, seed, offset, _ = results
     return _by_token(out), FlashState(log_sums, seed, offset)
 
 
@@ -63,13 +75,18 @@ def backward(call: FlashCall[Tensor], out: Tensor, state: FlashState, dout: Tens
     """The gradients of q, k and v."""
     (q, k, v), (log_sums, seed, offset) = _operands(call), state
     operands = _by_head(dout.to(out.dtype), call.heads), q, k, v, _by_head(out, call.heads)
+    lengths = None, None, q.shape[2], k.shape[2]  # the first two are for ragged batches
     if q.is_cpu:
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *operands, log_sums.mT, 0.0, call.causal, scale=call.scale
         )
+    elif call.kernel == "cudnn":
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            *operands, log_sums, seed, offset, None, *lengths, 0.0, call.causal, scale=call.scale
+        )
     else:
         grads = aten._scaled_dot_product_flash_attention_backward(
-            *operands, log_sums, None, None, q.shape[2], k.shape[2], 0.0, call.causal, seed, offset, scale=call.scale
+            *operands, log_sums, *lengths, 0.0, call.causal, seed, offset, scale=call.scale
         )
     dq, dk, dv = map(_by_token, grads)
     if call.queries is not None:

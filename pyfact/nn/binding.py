@@ -18,6 +18,7 @@ from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
 from ..ops.factored import Strength, bands_of_each, factored_linear, plus_updates
 from . import quantised
+from .devices import brought_to
 from .factors import Factors, tensor_of
 
 if TYPE_CHECKING:
@@ -64,9 +65,17 @@ class Binding:
     def is_tapped(self) -> bool:
         return self.shared.is_tapped or self.adapted[0].is_tapped
 
-    def updates(self, slots: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, slots: Sequence[Factors], device: torch.device | None = None) -> list[Update[Tensor]]:
+        """On the device that uses them, which is by default that of the slots."""
         shared = self.shared.tensors()
-        return FORMATS[self.config.format].updates([{**shared, **slot.tensors()} for slot in slots])
+        roles = [{**shared, **slot.tensors()} for slot in slots]
+        if device is None:
+            device = list(roles[0].values())[-1].device
+        for role in roles:
+            for name, factor in role.items():
+                if factor.device != device:
+                    role[name] = brought_to(device, factor)
+        return FORMATS[self.config.format].updates(roles)
 
     def bands(self, first: int = 0) -> list[Band]:
         """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
@@ -87,7 +96,7 @@ class Binding:
             return self._few_rows(cpp, x, weight, bias)
         if self.is_tapped:
             return self.added(F.linear(x, weight, bias), x, training)
-        config, updates = self.config, self.updates(self.adapted)
+        config, updates = self.config, self.updates(self.adapted, weight.device)
         dtype = check_layer(x, weight, bias, {"the update": updates[0].up}, config.scale, config.dropout)
         return factored_linear(
             x,
@@ -130,12 +139,13 @@ class Binding:
     def added(self, y: Tensor, x: Tensor, training: bool) -> Tensor:
         """y, which is the frozen layer's fresh output for x, with the update."""
         strength = self.strength(training)
+        x = brought_to(y.device, x)  # a hook sees the input as it was before accelerate moved it
         if self.is_tapped and not needs_plain_ops():
             return self._added_sample_by_sample(y, x, strength)
-        return self._plus(y, x, self.updates(self.adapted), strength, self._cpp_for_few_rows(x, training))
+        return self._plus(y, x, self.updates(self.adapted, y.device), strength, self._cpp_for_few_rows(x, training))
 
     def _added_sample_by_sample(self, y: Tensor, x: Tensor, strength: Strength) -> Tensor:
-        shared = self.shared.for_each_sample(x)
+        shared = {name: brought_to(x.device, factor) for name, factor in self.shared.for_each_sample(x).items()}
         roles = [{**shared, **slot.for_each_sample(x)} for slot in self.adapted]
 
         def one(y: Tensor, x: Tensor, roles: list[dict[str, Tensor]]) -> Tensor:
@@ -148,7 +158,7 @@ class Binding:
         weight = weight.dequantize() if quantised.is_torchao(weight) else weight
         backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
         bands = [
-            band if slot is None else add_updates(band, self.updates([slot]), self.config.scale, backend)
+            band if slot is None else add_updates(band, self.updates([slot], weight.device), self.config.scale, backend)
             for slot, band in zip(self.slots, weight.split(self.widths), strict=True)
         ]
         return joined(bands, 0)

@@ -10,6 +10,7 @@ from . import quantised
 from .binding import Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
 from .factors import tensor_of
+from .forwards import has_foreign_forward, is_ours
 
 PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear, FacTReadLinear)
 PLAIN_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
@@ -58,18 +59,13 @@ def like_weight(layer: nn.Module) -> Tensor:
     return torch.empty(0, dtype=dtype, device=weight.device if offloaded_from is None else offloaded_from)
 
 
-def is_ours(function: object) -> bool:
-    """A wrapper, such as accelerate's, takes over the `__module__` of what it wraps."""
-    inner = getattr(function, "func", function)
-    return getattr(inner, "__module__", "").startswith("pyfact.") and not hasattr(function, "__wrapped__")
+def _is_of_plain_class(layer: nn.Module) -> bool:
+    return type(layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS) or (is_conv1d(layer) and type(layer).__name__ == "Conv1D")
 
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether a call of the layer is no more than its product, with our update if it has one."""
-    known = type(layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS) or (
-        is_conv1d(layer) and type(layer).__name__ == "Conv1D"
-    )
-    return known and ("forward" not in vars(layer) or is_ours(vars(layer)["forward"]))
+    return _is_of_plain_class(layer) and ("forward" not in vars(layer) or is_ours(vars(layer)["forward"]))
 
 
 @dataclass(eq=False)
@@ -81,7 +77,9 @@ class FrozenWeight:
     def __post_init__(self) -> None:
         prefix = "in_proj_" if isinstance(self.layer, nn.MultiheadAttention) else ""
         self.weight_name, self.bias_name = f"{prefix}weight", f"{prefix}bias"
-        self.is_plain, self.is_transposed = is_plain(self.layer), is_conv1d(self.layer)
+        # Whether accelerate's wrapper may be passed by is for the block's watch to say, on each call.
+        self.is_plain = _is_of_plain_class(self.layer) and not has_foreign_forward(self.layer)
+        self.is_transposed = is_conv1d(self.layer)
         self.binding: Binding | None = vars(self.layer).get("binding")
 
     def dense(self) -> tuple[Tensor, Tensor | None] | None:

@@ -6,11 +6,13 @@ from typing import NamedTuple, TypedDict, Unpack, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .. import checks, ops
 from ..config import UniAdapterConfig
 from ..executor import needs_plain_ops
 from ..ops.frames import check_options
+from .devices import brought_to
 from .factors import Factors, initialize
 
 MODALITIES = ("visual", "text", "cross")
@@ -31,6 +33,9 @@ class BranchWeights(NamedTuple):
     down_bias: Tensor | None
     up_bias: Tensor | None
 
+    def on(self, device: torch.device) -> "BranchWeights":
+        return tree_map_only(Tensor, lambda tensor: brought_to(device, tensor), self)
+
 
 def _projection(like: Tensor, outputs: int, inputs: int, bias: bool, zero: bool) -> Factors:
     extra = {"bias": ((outputs,), "zeros")} if bias else {}
@@ -41,8 +46,12 @@ def _norm(like: Tensor, width: int) -> Factors:
     return Factors(like, weight=((width,), "ones"), bias=((width,), "zeros"))
 
 
+def _like(x: Tensor, parameter: Tensor) -> Tensor:
+    return brought_to(x.device, parameter).to(x.dtype)
+
+
 def _normalize(x: Tensor, norm: Factors) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], norm["weight"].to(x.dtype), norm["bias"].to(x.dtype))
+    return F.layer_norm(x, x.shape[-1:], _like(x, norm["weight"]), _like(x, norm["bias"]))
 
 
 class UniAdapter(nn.Module):
@@ -81,20 +90,26 @@ class UniAdapter(nn.Module):
     def _up_names(self, modality: str) -> tuple[str, ...]:
         return ("text", "cross") if modality == "cross" and "text" in self.modalities else (modality,)
 
-    def weights(self, modality: str) -> BranchWeights:
+    def weights(self, modality: str, device: torch.device | None = None) -> BranchWeights:
+        """Towers share an adapter, so it may be used on another device than its own."""
         ups = [cast(Factors, self.up[name]) for name in self._up_names(modality)]
         weights = tuple([up["weight"] for up in ups])
-        if "bias" not in self.down.starts:
-            return BranchWeights(self.down["weight"], weights, None, None)
-        up_bias = sum([up["bias"] for up in ups[1:]], ups[0]["bias"])
-        return BranchWeights(self.down["weight"], weights, self.down["bias"], up_bias)
+        has_bias = "bias" in self.down.starts
+        found = BranchWeights(
+            down=self.down["weight"],
+            ups=weights,
+            down_bias=self.down["bias"] if has_bias else None,
+            up_bias=sum([up["bias"] for up in ups[1:]], ups[0]["bias"]) if has_bias else None,
+        )
+        return found if device is None or device == found.down.device else found.on(device)
 
     def forward(self, x: Tensor, modality: str, residual: bool | Tensor = True) -> Tensor:
         """x plus the branch of that modality. `residual` may instead be False, or a tensor to add the branch to."""
         checks.check_choice("modality", modality, self.modalities)
         if self.down.is_tapped and not needs_plain_ops():
             return self._sample_by_sample(x, modality, residual)
-        weights, cross_norm = self.weights(modality), self.cross_norm if modality == "cross" else None
+        weights = self.weights(modality, x.device)
+        cross_norm = self.cross_norm if modality == "cross" else None
         if self.input_norm is not None:
             checks.check_width(x, self.down["weight"].shape[1], "the adapter")
             x, residual = _normalize(x, self.input_norm), x if residual is True else residual
@@ -138,8 +153,8 @@ class KeyValueAdapter(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         for projection in (self.down, self.up):
-            states = F.linear(states, projection["weight"].to(states.dtype), projection["bias"].to(states.dtype))
-        return self.gain["scale"].to(states.dtype) * states
+            states = F.linear(states, _like(states, projection["weight"]), _like(states, projection["bias"]))
+        return _like(states, self.gain["scale"]) * states
 
 
 class FrameAwareAttention(nn.Module):

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
-from tests import zoo
+from tests import stream_dtypes, zoo
 from tests.oracle import assert_near, device_for
 
 FACT, ADAPTER = FacTConfig(rank=4, dropout=0.3), UniAdapterConfig(4, activation="gelu")
@@ -267,6 +268,29 @@ def test_autocast_on_cpp_is_as_exact_as_torchs(config, name):
     exact = zoo.gradients(twin, zoo.run(twin, 16))
     with torch.autocast("cpu", torch.bfloat16):
         assert {(block.fused, block.backend) for block in zoo.explain(model).blocks} == {(True, "cpp")}
+    with zoo.unfused(), pyfact.use_backend("reference"):
+        torchs = error(model)
+    assert error(model) <= 2 * torchs
+
+
+@pytest.mark.parametrize("weights", stream_dtypes.WEIGHTS)
+@pytest.mark.parametrize("name", stream_dtypes.BUILDERS)
+def test_under_autocast_the_stream_has_the_stock_models_dtypes(name, weights):
+    stream_dtypes.assert_as_stock(name, weights, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION], ids=["flash", "cudnn"])
+@pytest.mark.parametrize("name", ["vit", "clip", "timm_vit"])
+def test_each_attention_kernel_inside_a_node_is_as_exact_as_outside(name, kernel):
+    def error(model):
+        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True), torch.autocast("cuda", torch.bfloat16):
+            grads = zoo.gradients(model, zoo.run(model, 16))
+        return torch.cat([(grads[key] - grad).flatten() for key, grad in exact.items()]).norm()
+
+    model = zoo.adapted(name, FacTConfig(rank=4)).cuda()
+    twin = copy.deepcopy(model).double()
+    exact = zoo.gradients(twin, zoo.run(twin, 16))
     with zoo.unfused(), pyfact.use_backend("reference"):
         torchs = error(model)
     assert error(model) <= 2 * torchs

@@ -8,6 +8,9 @@ import ctypes
 import importlib.metadata
 import os
 import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -45,7 +48,23 @@ def environment(library: Path, devices: int = 1, capability: int = 90) -> dict[s
 
 
 def is_loaded() -> bool:
-    return hasattr(ctypes.CDLL(None), "nullgpu_waits")
+    return sys.platform == "linux" and hasattr(ctypes.CDLL(None), "nullgpu_waits")
+
+
+def scratch() -> Path:
+    """The mock's own folder, for whatever a run on it would store. None of that means anything."""
+    return Path(os.environ["TRITON_LIBCUDA_PATH"])
+
+
+@contextmanager
+def reading_zeros() -> Iterator[None]:
+    """For code that branches on a kernel's results, or indexes with them."""
+    switch = ctypes.c_bool.in_dll(ctypes.CDLL(None), "nullgpu_reads_zeros")
+    switch.value = True
+    try:
+        yield
+    finally:
+        switch.value = False
 
 
 def count(name: Literal["waits", "uncaptured", "graph_launches"]) -> int:

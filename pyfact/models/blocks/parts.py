@@ -1,12 +1,13 @@
 """The small modules of a block whose arithmetic the kernels know."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...nn.factors import tensor_of
 from ..family import class_name
@@ -41,6 +42,12 @@ class Rms(NamedTuple):
     adds_one: bool  # Gemma stores its gain less one
 
 
+def _copy_with(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> nn.Module:
+    trial = copy.copy(module)
+    vars(trial).update(_parameters=tensors, _buffers={})
+    return trial
+
+
 @torch.no_grad()
 def _rms(module: nn.Module) -> Rms | None:
     """Each model has an RMSNorm class of its own, so a copy of the module is tried against the formula."""
@@ -50,8 +57,8 @@ def _rms(module: nn.Module) -> Rms | None:
         return None
     *others, width = tensor_of(module, "weight").shape
     x, gain = torch.arange(3.0 * width, device="cpu").view(3, width).sin().add(0.3).split([2, 1])
-    trial = copy.copy(module)
-    vars(trial).update({"_parameters": {"weight": gain[0]}, "_buffers": {}, names[0]: 0.5})
+    trial = _copy_with(module, {"weight": gain[0]})
+    vars(trial)[names[0]] = 0.5
     try:
         y = type(module).forward(trial, x)
     except (TypeError, RuntimeError):
@@ -74,6 +81,24 @@ class Part:
         self.is_torch_gelu, self.activation_name = type(module) is nn.GELU, _ACTIVATIONS.get(name)
         self.gain_name = _GAINS.get(name)
         self.rate_name = "p" if self.is_dropout else _DROP_PATHS.get(name)
+        self.result_dtypes: dict[tuple[object, ...], torch.dtype] = {}
+
+    @torch.compiler.assume_constant_result
+    def result_dtype(self, given: torch.dtype, of_gain: torch.dtype, device: torch.device) -> torch.dtype:
+        """What a norm or a LayerScale returns here and now.
+
+        That differs by class, by device, by autocast and by torch's version, so a copy of the module is tried.
+        """
+        casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        key = given, of_gain, device.type, casts and torch.get_autocast_dtype(device.type)
+        if key not in self.result_dtypes:
+            with _disable_current_modes(), torch.no_grad():  # a checkpoint's two runs must show the same ops
+                own = self.module._parameters | self.module._buffers
+                ones = {name: t if t is None else torch.ones_like(t, device=device) for name, t in own.items()}
+                trial = _copy_with(self.module, ones)
+                x = torch.ones(1, 1, len(tensor_of(trial, self.gain_name or "weight")), dtype=given, device=device)
+                self.result_dtypes[key] = type(trial).forward(trial, x).dtype
+        return self.result_dtypes[key]
 
     @property
     def activation(self) -> str | None:

@@ -165,8 +165,7 @@ class BlockRun:
             norm = _norm(before.norm)
             if norm is None:
                 return self._outside([before.norm.module], flow)
-            widens = self.device.type == "cuda" and torch.is_autocast_enabled("cuda") and flow.dtype != torch.float64
-            dtype = torch.float32 if widens else flow.dtype
+            dtype = before.norm.result_dtype(flow.dtype, cast(Tensor, before.norm.module.weight).dtype, self.device)
             return Flow(self.program.add(NormCall(flow.value, norm, dtype)), dtype, flow.lead)
         if before.activation is None:
             return flow
@@ -174,7 +173,9 @@ class BlockRun:
         x, activate = self._tensor(flow), before.activation.module
         gate, other = x.chunk(2, -1) if before.gated else (x, None)
         y = activate(gate.clone() if getattr(activate, "inplace", False) else gate)
-        return Flow(y if other is None else y * other, y.dtype, flow.lead)
+        if other is not None:
+            y = y * other
+        return Flow(y, y.dtype, flow.lead)
 
     def _prologue(self, before: Before) -> Prologue[Value] | None:
         if before.norm is not None:
@@ -198,7 +199,7 @@ class BlockRun:
         bindings = [weight.binding for weight in weights if weight.binding is not None]
         slots: list[Factors] = [slot for binding in bindings for slot in binding.adapted]
         is_tapped = any([binding.is_tapped for binding in bindings])
-        updates = bindings[0].updates(slots) if bindings and not is_tapped else []
+        updates = bindings[0].updates(slots, self.device) if bindings and not is_tapped else []
         modes = {weight.layer.training for weight in weights if weight.binding is not None}
         if len(dense) < len(weights) or len(updates) > 1 or len(modes) > 1 or is_tapped:
             z = self._tensor(self._apply(before, x))
@@ -254,7 +255,8 @@ class BlockRun:
         sample_gain: Tensor | None = None
         for part in after:
             if part.gain is not None:
-                gain, dtype = part.gain, torch.promote_types(dtype, part.gain.dtype)
+                gain = part.gain
+                dtype = part.result_dtype(dtype, gain.dtype, self.device)
             elif part.is_dropout:
                 factor, keep = 1 / (1 - part.rate), self._cut(_dropout_mask(shape, part.rate, self.device, dtype))
             else:
@@ -284,9 +286,13 @@ class BlockRun:
             scale = head_width**-0.5
         # Flash attention aligns a causal mask to the last key, so it needs as many queries as keys.
         plain = mask is None and not rate and not (causal and (self.kept is not None or states is not None))
-        if self.torch_attends and not explicit and plain and flash.serves(self.device, sources[0].dtype, head_width):
-            self.is_cut = self.kept is not None
-            return Flow(self.program.add(FlashCall(values, heads, scale, causal, self.kept)), sources[0].dtype, x.lead)
+        if self.torch_attends and not explicit and plain:
+            query_shape = x.lead[0], heads, self.kept or x.lead[1], head_width
+            kernel = flash.kernel_for(query_shape, sources[-1].lead[1], causal, sources[0].dtype, self.device)
+            if kernel is not None:
+                self.is_cut = self.kept is not None
+                call = FlashCall(values, heads, scale, causal, queries=self.kept, kernel=kernel)
+                return Flow(self.program.add(call), sources[0].dtype, x.lead)
         if (self.torch_attends and not explicit) or rate == 1:
             tensors = [self._tensor(source) for source in sources]
             q, k, v = tensors if len(tensors) == 3 else tensors[0].chunk(3, -1)
@@ -311,7 +317,7 @@ class BlockRun:
             total = adapter(self._tensor(x), branch.modality, self._tensor(stream))
             return Flow(total, total.dtype, stream.lead)
         (down, ups, down_bias, up_bias), dtype = (
-            adapter.weights(branch.modality),
+            adapter.weights(branch.modality, self.device),
             torch.promote_types(stream.dtype, self.dtype),
         )
         call: AdapterCall[Value] = AdapterCall(

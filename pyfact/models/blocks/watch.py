@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ...nn.frozen import is_ours
+from ...nn.forwards import has_foreign_forward, is_ours, why_dispatched_apart
 from . import conventions
 
 _METHODS = ("forward", "feed_forward_chunk")
@@ -102,10 +102,15 @@ class Watch:
         """Someone would miss a call if the members did not run. The root's own hooks still fire."""
         if has_global_hooks():
             return "a hook is registered on all modules"
+        root = self.members[0].module
         for path, module, _, _, _ in self.members[1:]:
             if is_hooked(module):
                 return f"{path} has a hook"
-            if "forward" in module.__dict__ and not is_ours(module.__dict__["forward"]):
+            if "forward" not in module.__dict__:
+                continue
+            if has_foreign_forward(module):
                 return f"{path} has a forward of its own"
-        chunk = self.members[0].module.__dict__.get("feed_forward_chunk")
+            if reason := why_dispatched_apart(module, root):
+                return f"{path} {reason}"
+        chunk = root.__dict__.get("feed_forward_chunk")
         return None if chunk is None or is_ours(chunk) else "it has a feed_forward_chunk of its own"

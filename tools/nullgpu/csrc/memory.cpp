@@ -45,6 +45,17 @@ cudaError_t allocate(void** pointer, size_t size, int device) {
 
 extern "C" {
 
+// A kernel's result is whatever its memory last held. With this set, the host reads zeros in its place.
+bool nullgpu_reads_zeros = false;
+
+static void copy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+    if (nullgpu_reads_zeros && kind == cudaMemcpyDeviceToHost) {
+        std::memset(to, 0, size);
+    } else {
+        std::memmove(to, from, size);
+    }
+}
+
 cudaError_t cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, current_device); }
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return allocate(pointer, size, HOST); }
 
@@ -56,14 +67,14 @@ cudaError_t cudaFree(void* pointer) {
 
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 
-cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
+cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
     if (capture_forbids_waiting()) return spoil_capture(cudaErrorStreamCaptureImplicit, "a blocking copy");
-    std::memmove(to, from, size);
+    copy(to, from, size, kind);
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
-    std::memmove(to, from, size);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+    copy(to, from, size, kind);
     return enqueue(stream);
 }
 

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import pyfact
+from tests import zoo
+from tests.cuda.mocked import models
+from tests.pool import mixes
+
+NAMES = ["tt", None, "lora", "uniadapter", "tucker", "matrix_batch"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return mixes.save_kinds(zoo.build("vit"), tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_mixed_batch_runs_fused_on_the_models_device(device, folders, launched):
+    pool = pyfact.AdapterPool(zoo.build("vit").to(device))
+    for name, folder in folders.items():
+        pool.load(name, folder, check_base=False)
+    pixels = zoo.inputs(len(NAMES))[0].to(device)
+    assert pool.why_unfused(pixels, adapter_names=NAMES) == {}
+    assert pool(pixels, adapter_names=NAMES).logits.device == torch.device("cuda", device)
+    assert {"shrink", "expand"} <= models.kernels(launched)
+    assert {launch.device for launch in launched} == {device}
