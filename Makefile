@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-oldest lint bench report gpu accuracy sweep sanitize mutate test-compiled
+.PHONY: demo test test-oldest lint bench report gpu rehearse-gpu accuracy sweep sanitize mutate test-compiled test-triton36
 
 demo: $(INSTALLED)
 	$(BIN)/pyfact finetune --out runs/demo --overwrite
@@ -16,6 +16,11 @@ test-oldest:
 	test -x .venv/oldest/bin/python || $(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/python -m pip install -e ".[train,dev]" "torch==2.11.*" "transformers==5.17.*" "numpy<2.4"
 	.venv/oldest/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Every kernel compiles with the oldest supported Triton, which accepts less than the newest.
+test-triton36: $(INSTALLED)
+	test -d .venv/triton36/triton || $(BIN)/python -m pip install --target .venv/triton36 --no-deps triton==3.6.0
+	PYTHONPATH=$(CURDIR)/.venv/triton36 $(BIN)/pytest -n auto --maxprocesses 8 tests/kernels/test_compile.py $(ARGS)
 
 # ttsem asks for Python 3.12, and runs on 3.11 too.
 test-compiled: $(INSTALLED)
@@ -40,6 +45,9 @@ report: $(INSTALLED)
 # Runs in the environment as it is: no network and no install.
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+rehearse-gpu: $(INSTALLED)
+	$(BIN)/python -m tools.nullgpu.rehearsal $(ARGS)
 
 accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy.images $(ARGS)

@@ -5,31 +5,39 @@ The output folder mirrors the repository: copy its `kernels` and `benchmarks` ov
 """
 
 import argparse
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from pyfact.kernels import tuning
+from tools import nullgpu
 
 from .machine import RESULTS, results_name
 
 ROOT = Path(__file__).parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "benchmarks.missing_packages", "-rfEs"]
 # All tests but those that need the C++ extension, which is not built, or the network.
 RUNNABLE = ["-k", "not cpp", "-m", "not pretrained and not compiles"]
+ON_THE_DEVICE = ["-k", "not cpp and (triton or gpu)"]  # the others show nothing more on the mock than without it
+OTHER_PARTS = [f"--ignore=tests/{folder}" for folder in ("ops", "kernels", "pool", "train", "cuda")]
 SWEEPS = "(tt-o- or uniadapter or pfa)"
 WHOLE_MODELS = "(step or image or captions)"
 
-# Each part's tests, and the one that stands in for them in a rehearsal.
+# Each part's tests, and the one that stands in for them in Triton's interpreter.
 TESTS = {
     "proof": (["tests/kernels/test_production.py"], "tests/kernels/test_production.py"),
     "kernels": (["tests/ops", "tests/kernels"], "tests/ops/test_pfa.py::test_huge_scores"),
-    "models": (["tests/models", "tests/integration", "tests/checkpoints"], "tests/models/test_merge.py"),
+    "models": (["tests", *OTHER_PARTS], "tests/models/test_merge.py"),
     "pool": (["tests/pool"], "tests/pool/test_kernels.py::test_heads_of_unequal_width"),
     "train": (["tests/train"], "tests/train/test_commands.py::test_an_earlier_run_is_kept"),
 }
@@ -42,38 +50,57 @@ BENCHMARKS = {
 PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "pool", "mixed", "train", "ops", "sweep")
 
 
+class Run(NamedTuple):
+    logs: Path
+    figures: Path  # mirrors the repository
+    rehearses: bool
+
+
 def tune(rehearse: bool) -> None:
     from pyfact.backends.triton.tune import tune as measure
 
-    if rehearse:
-        lines = measure(torch.device("cpu"), tuning.user_folder(), [32], [20], [16], timer=lambda work: 1.0)
+    folder = tuning.user_folder()
+    if not torch.cuda.is_available():
+        lines = measure(torch.device("cpu"), folder, [32], [20], [16], timer=lambda work: 1.0)
+    elif rehearse:
+        lines = measure(torch.device("cuda", 0), folder, [32], [20], [16])
     else:
-        lines = measure(torch.device("cuda", 0), tuning.user_folder(), [768, 384, 1024], [1576, 12608, 126080], [16])
+        lines = measure(torch.device("cuda", 0), folder, [768, 384, 1024], [1576, 12608, 126080], [16])
     for line in lines:
         print(line, flush=True)
 
 
-def command_for(part: str, out: Path, rehearse: bool) -> list[str]:
+def command_for(part: str, run: Run) -> list[str]:
     if part in TESTS:
         folders, stand_in = TESTS[part]
-        return [*PYTEST, *RUNNABLE, *([stand_in] if rehearse else ["-n", "auto", "--maxprocesses", "8", *folders])]
-    timed = [f"--results={out / 'benchmarks' / 'results'}", *["--tiny"] * rehearse]
+        if nullgpu.is_loaded():
+            return [*PYTEST, *RUNNABLE, *ON_THE_DEVICE, *folders]
+        if run.rehearses:
+            return [*PYTEST, *RUNNABLE, stand_in]
+        return [*PYTEST, *RUNNABLE, "-n", "auto", "--maxprocesses", "8", *folders]
+    timed = [f"--results={run.figures / 'benchmarks' / 'results'}", *["--tiny"] * run.rehearses]
     if part in BENCHMARKS:
         return [*PYTEST, "benchmarks", "-k", BENCHMARKS[part], *timed]
     if part == "mixed":
         return [sys.executable, "-m", "benchmarks.pool", *timed]
-    return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({rehearse})"]
+    return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({run.rehearses})"]
 
 
-def run_parts(parts: Sequence[str], out: Path, rehearse: bool) -> list[str]:
+def missing_for_the_commands() -> list[str]:
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    names = [re.split(r"[^\w-]", requirement)[0] for requirement in extras["train"]]
+    return [name for name in names if not any(importlib.metadata.distributions(name=name))]
+
+
+def run_parts(parts: Sequence[str], run: Run) -> list[str]:
     """Each in a process of its own, so that no failure ends the later ones. Returns those that failed."""
     failed = []
-    (out / "logs").mkdir(parents=True, exist_ok=True)
+    run.logs.mkdir(parents=True, exist_ok=True)
     for part in parts:
         print(f"== {part}", flush=True)
-        log = out / "logs" / f"{part}.log"
+        log = run.logs / f"{part}.log"
         with log.open("w") as file:
-            if subprocess.run(command_for(part, out, rehearse), cwd=ROOT, stdout=file, stderr=file).returncode:
+            if subprocess.run(command_for(part, run), cwd=ROOT, stdout=file, stderr=file).returncode:
                 failed.append(part)
         print(*log.read_text().splitlines()[-12:], sep="\n", flush=True)
     return failed
@@ -96,23 +123,37 @@ def with_tuning(parts: Sequence[str], out: Path, device: torch.device) -> list[s
     return [*parts[: timed[0]], "tune", *parts[timed[0] :]]
 
 
+def run_and_report(parts: Sequence[str], run: Run) -> int:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    os.environ.update(PYFACT_TUNED=str(run.figures / "kernels" / "tuned"), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    missing = missing_for_the_commands() if "train" in parts else []
+    runnable = [part for part in parts if not (part == "train" and missing)]
+    failed = run_parts(with_tuning(runnable, run.figures, device), run)
+    if missing:
+        print(f"not run: train, which needs {', '.join(missing)}")
+    if failed:
+        print(f"failed: {', '.join(failed)}; see {run.logs}")
+    else:
+        print("rehearsed; no figure is kept" if run.rehearses else f"done; the results are in {run.figures}")
+    return bool(failed)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes in Triton's interpreter; no figure counts")
     options = parser.parse_args()
-    out, device = options.out.resolve(), torch.device("cpu" if options.rehearse else "cuda")
-    if options.rehearse:
-        os.environ.update(TRITON_INTERPRET="1", PYFACT_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
-    elif torch.cuda.is_available():
-        continue_from_checkout(out, device)
-    else:
+    out = options.out.resolve()
+    if options.rehearse or nullgpu.is_loaded():
+        if not nullgpu.is_loaded():
+            os.environ.update(TRITON_INTERPRET="1", PYFACT_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
+        with tempfile.TemporaryDirectory() as figures:
+            return run_and_report(options.parts, Run(logs=out / "rehearsal", figures=Path(figures), rehearses=True))
+    if not torch.cuda.is_available():
         parser.error("there is no CUDA device; --rehearse runs the same steps in Triton's interpreter")
-    os.environ.update(PYFACT_TUNED=str(out / "kernels" / "tuned"), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
-    failed = run_parts(with_tuning(options.parts, out, device), out, options.rehearse)
-    print(f"failed: {', '.join(failed)}; see {out / 'logs'}" if failed else f"done; the results are in {out}")
-    return bool(failed)
+    continue_from_checkout(out, torch.device("cuda"))
+    return run_and_report(options.parts, Run(logs=out / "logs", figures=out, rehearses=False))
 
 
 if __name__ == "__main__":

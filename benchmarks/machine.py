@@ -10,8 +10,9 @@ import torch
 
 from pyfact.backends import processor
 from pyfact.info import versions
+from tools import nullgpu
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = (nullgpu.scratch() if nullgpu.is_loaded() else Path(__file__).parent) / "results"
 # Virtual machines call all of these "AMD EPYC", or "Intel Xeon". By family, and whether it has AVX-512.
 AMD_CORES = {("25", False): "Zen 3", ("25", True): "Zen 4", ("26", True): "Zen 5"}
 INTEL_CORES = {"85": "Skylake", "106": "Ice Lake", "143": "Sapphire Rapids", "207": "Emerald Rapids"}  # by model

@@ -93,13 +93,13 @@ class Case:
     as_graphs: bool = False  # time replays of CUDA graphs, which leave the host out
 
 
-def _errors(results: Results, expected: Results) -> list[float]:
+def _errors(results: Results, expected: Results) -> list[Tensor]:
     """One seed gives all rivals the same dropout mask, if the compiler is told to use torch's generator."""
     torch.manual_seed(0)
     actual = results()
     torch.manual_seed(0)
     pairs = zip(actual, expected(), strict=False)
-    return [((a.float() - e.float()).norm() / e.float().norm()).item() for a, e in pairs]
+    return [(a.float() - e.float()).norm() / e.float().norm() for a, e in pairs]
 
 
 def check(rivals: dict[str, Rival], setup: Setup) -> None:
@@ -109,10 +109,10 @@ def check(rivals: dict[str, Rival], setup: Setup) -> None:
             rival()
             continue
         errors = _errors(rival, rival.expected)
-        bounds = [tolerance] * len(errors)
+        bounds: list[float | Tensor] = [tolerance] * len(errors)
         if rival.yardstick is not None:  # eager may be lucky in a loss, so one rounding is always allowed
             rounding = torch.finfo(setup.product_dtype).eps
-            bounds = [max(2 * error, rounding) for error in _errors(rival.yardstick, rival.expected)]
+            bounds = [(2 * error).clamp(min=rounding) for error in _errors(rival.yardstick, rival.expected)]
         for index, (error, bound) in enumerate(zip(errors, bounds, strict=True)):
             if not error <= bound:
                 raise AssertionError(f"{name}: result {index} is off by {error:.1e}, and {bound:.1e} is allowed")
