@@ -30,7 +30,7 @@ def _held_by_saved_tensor_hooks() -> list[object]:
         torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
     packs = [inspect.unwrap(pack) for pack, _ in stack]
     ours = [pack for pack in packs if getattr(pack, "__module__", None) == _CheckpointFrame.__module__]
-    return [cell.cell_contents for pack in ours for cell in pack.__closure__]
+    return [cell.cell_contents for pack in ours for cell in pack.__closure__ or ()]
 
 
 def _contexts_in_forward() -> Iterator[FunctionCtx]:

@@ -85,9 +85,10 @@ class _NextCheckpoint:
         named = {name: x for name, x in getattr(function, "keywords", {}).items() if _is_float(x)}
         given = [*args, *named.values()]
         if self.has_adapter and not any(_is_float(x) and x.requires_grad for x in given):
-            first = next((index for index, x in enumerate(given) if _is_float(x)), None)
-            if first is not None:
-                given[first] = _anchored(given[first])
+            for index, x in enumerate(given):
+                if _is_float(x):
+                    given[index] = _anchored(x)
+                    break
         count = len(args)
         names = list(named)
         structures = []
