@@ -3,26 +3,25 @@
     python tools/gpu_dry_run.py --arch 90 tools/launch_all.py [--wide]
     python tools/wgmma_hazards.py tools/launch_all.py [--wide]
 
+It fails if a `@jit` function of the package is left uncompiled.
 `--wide` crosses more ranks, dtypes and neighbours than the tests have time for.
 """
 
-import ast
 import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from triton.runtime import driver
 
-import pyfact
 from pyfact.backends import calls
 from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up
 from pyfact.backends.triton import Triton
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
 from pyfact.numerics import ceil_div
+from tools.jit_functions import all_compiled
 
 ROWS = 3  # the row count picks tiles and a strategy, and is compiled into no kernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
@@ -35,19 +34,6 @@ LAYERS = {
     "gate_up": (1, 8, 2, "rms_norm"),
     "gated": (4, 1, 1, "silu"),
 }
-
-
-def _is_jit(node: ast.AST) -> bool:
-    return isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(each) for each in node.decorator_list)
-
-
-def kernel_names() -> set[str]:
-    """Each `@jit` function in the package that no other one calls."""
-    package = Path(pyfact.__file__).parent
-    files = [*package.rglob("*.py"), *(package / "kernels").rglob("*.py")]  # a link, which `rglob` does not follow
-    functions = [node for file in files for node in ast.walk(ast.parse(file.read_bytes())) if _is_jit(node)]
-    called = {ast.unparse(node.func) for own in functions for node in ast.walk(own) if isinstance(node, ast.Call)}
-    return {function.name for function in functions} - called
 
 
 @contextmanager
@@ -221,7 +207,8 @@ def wide(arch: int) -> None:
 if __name__ == "__main__":
     torch.Tensor.addmm_ = lambda out, *_: out  # nothing reads the results, and cuBLAS's stand-in is slow
     target = driver.active.get_current_target().arch
-    production(target)
-    other_tiles()
-    if "--wide" in sys.argv:
-        wide(target)
+    with all_compiled():
+        production(target)
+        other_tiles()
+        if "--wide" in sys.argv:
+            wide(target)

@@ -30,6 +30,7 @@ FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapt
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
 REPLAY = "pyfact/backends/triton/replay.py"
+REPLAYS = "kernels/test_replay"
 TRITON = [
     Bug("kernels/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
     Bug("kernels/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
@@ -43,10 +44,9 @@ TRITON = [
         "epilogue and triton",
     ),
     Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
-    Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", CALLS, "every_term"),
+    Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", "kernels/test_launches", "many_terms"),
     Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
-    Bug(REPLAY, "t.shape, t.stride(), t.dtype", "t.shape, t.dtype", "kernels/test_replay", "follows_strides"),
-    Bug(REPLAY, "{tensor.stride()}, {shift})", "{tensor.stride()}, 0)", "kernels/test_replay", "equals_a_first_one"),
+    Bug(REPLAY, "self._add(self._constant(op._op) + self._arguments(args, kwargs))", "pass", REPLAYS, "strides"),
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
     Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
     Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
@@ -66,6 +66,8 @@ TRITON = [
     ),
     Bug("kernels/gathered.py", "(within >= 0) & (within < width)", "within < width", GATHERED, "own_update and triton"),
 ]
+# The same on every card, and shown only by a later replay than the first: not the self-check's to find.
+HOST = [Bug(REPLAY, "t.shape, t.stride(), t.dtype", "t.shape, t.dtype", REPLAYS, "strides")]
 CPP = [
     Bug("csrc/gemm.cpp", "{target, stride, !first}", "{target, stride, false}", GEMM, "passes"),
     Bug("csrc/gemm.cpp", "if (whole < words) step(", "if (whole > words) step(", GEMM, "row"),
@@ -105,7 +107,7 @@ def planted(bug: Bug, copy: Path) -> Iterator[None]:
 
 
 def a_test_fails(bug: Bug, copy: Path) -> bool:
-    if bug not in TRITON:
+    if bug not in TRITON + HOST:
         build(copy, "-O0")
     return python(copy, "-m", "pytest", *bug.pytest_arguments, quiet=True, PYFACT_SELF_CHECK="0") == TESTS_FAILED
 
@@ -148,7 +150,7 @@ def main() -> int:
     options = parser.parse_args()
     from pyfact.backends.cpp import LEVELS  # not at the top, which the processes of --self-check run too
 
-    bugs = TRITON if options.self_check else TRITON + CPP + AMX
+    bugs = TRITON if options.self_check else TRITON + HOST + CPP + AMX
     is_caught = the_self_check_objects if options.self_check else a_test_fails
     outcomes = []
     with scratch_copy() as copy:

@@ -1,4 +1,7 @@
-"""The Triton kernels compile for real GPUs, which the interpreter cannot show."""
+"""The Triton kernels compile for real GPUs, which the interpreter cannot show.
+
+One version of Triton takes code that another refuses, so this file is run with the oldest too.
+"""
 
 import os
 import subprocess
@@ -9,22 +12,6 @@ import pytest
 from tests.oracle import ROOT
 
 pytestmark = pytest.mark.compiles
-
-KERNELS = {
-    "project_kernel",
-    "gemm_kernel",
-    "epilogue_kernel",
-    "few_rows_kernel",
-    "gradients_kernel",
-    "sum_terms_kernel",
-    "dense_weight_kernel",
-    "bottleneck_kernel",
-    "shrink_kernel",
-    "expand_kernel",
-    "pfa_weights_kernel",
-    "pfa_weigh_kernel",
-    "pfa_scores_backward_kernel",
-}
 
 PIPELINED = """
 import torch, triton, triton.language as tl
@@ -48,19 +35,21 @@ def run_tool(name, *args):
     """In a process of its own: interpreted and compiled kernels do not mix."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tools" / f"{name}.py", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=env | {"PYTHONPATH": str(ROOT)})
+    path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])  # which may start with another Triton
+    return subprocess.run(command, capture_output=True, text=True, env=env | {"PYTHONPATH": path})
 
 
 def dry_run(arch, script):
     return run_tool("gpu_dry_run", "--arch", arch, script)
 
 
-@pytest.mark.parametrize("arch", [80, 86, 90])
+@pytest.mark.parametrize(
+    "arch", [pytest.param(80, marks=pytest.mark.slow), pytest.param(86, marks=pytest.mark.slow), 90]
+)
 def test_every_launch_setting_fits(arch):
     done = dry_run(arch, ROOT / "tools" / "launch_all.py")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines()[1:]]
-    assert {row[0] for row in rows} == KERNELS
     assert "serialized" not in done.stdout
     assert any("PRECISION=tf32" in row and row[7] != "-" for row in rows)
     for row in rows:
@@ -77,6 +66,17 @@ def test_every_launch_setting_fits(arch):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_function_that_is_never_compiled_is_named(tmp_path):
+    script = tmp_path / "only_a_norm.py"
+    script.write_text(
+        "from tools import jit_functions, launch_all\nwith jit_functions.all_compiled():\n    launch_all.norm('bf16')\n"
+    )
+    done = dry_run(90, script)
+    missing = done.stderr.rpartition("never compiled: ")[2].strip().split(", ")
+    assert done.returncode == 1 and {"shrink_kernel", "_add_up"} <= set(missing), done.stderr
+    assert not {"project_kernel", "through_norm"} & set(missing)
+
+
 def test_the_hazard_check_can_fail(tmp_path):
     """A pipelined dot whose left operand is computed in registers has the hazard in Triton 3.6 to 3.8."""
     script = tmp_path / "pipelined.py"
@@ -88,7 +88,7 @@ def test_the_hazard_check_can_fail(tmp_path):
 def test_the_row_count_is_compiled_into_no_kernel(tmp_path):
     script = tmp_path / "rows.py"
     script.write_text(
-        "import launch_all\n"
+        "from tools import launch_all\n"
         "from triton import knobs\n"
         "knobs.runtime.jit_cache_hook = lambda **_: print('compiling at', launch_all.ROWS)\n"
         "for launch_all.ROWS in (3, 1, 1024):\n"

@@ -93,6 +93,11 @@ def test_triton_fills_an_h100_at_batch_16(monkeypatch):
     assert len(launches) == 16 and min(launch.programs for launch in launches) >= MULTIPROCESSORS
 
 
+def test_many_terms_reach_a_shared_factor():
+    """18 blocks, where `sum_terms` takes 16 terms at a time."""
+    compare(ops.tt_linear, oracle.fact_linear, fact_inputs("tt", (3,), 36, 2, 2, 2), "triton")
+
+
 def test_one_token_is_one_launch_on_triton(kernels_launched):
     inputs = {name: t.to(GPU) for name, t in fact_inputs("tt", (1,), 64, 32, 32, 8).items()}
     oracle.assert_near(ops.tt_linear(**inputs, backend="triton"), oracle.fact_linear(**inputs), 5e-6)

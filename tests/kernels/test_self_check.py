@@ -19,7 +19,7 @@ from pyfact.kernels.variants import variant_of
 from tests import oracle
 from tests.oracle import GPU, compare, fact_inputs
 from tests.pool import test_kernels as pool
-from tools import launch_all
+from tools import jit_functions, launch_all
 
 DEVICE = torch.empty(0, device=GPU).device
 
@@ -100,7 +100,7 @@ def test_good_kernels_pass(kind, monkeypatch):
     with DEVICE:
         every_call(kind)
     passed = ledger.ledger_of(DEVICE).passed
-    assert {variant.name for variant in passed} == launch_all.kernel_names()
+    assert {variant.name for variant in passed} == jit_functions.kernel_names()
 
 
 def test_a_large_calls_variants_are_tried_on_few_rows(monkeypatch):
@@ -114,6 +114,16 @@ def test_a_large_calls_variants_are_tried_on_few_rows(monkeypatch):
     monkeypatch.setattr(trial, "_judge", lambda _, drawn, size: rows.append(calls.rows_in(drawn[0].x)))
     verdict = trial.try_variant(variant, Triton("").linear, "linear", (call, True), DEVICE)
     assert (verdict.variants, rows) == ([variant], [141])
+
+
+def test_a_call_with_an_unknown_activation_is_tried_at_its_own_size(monkeypatch, spoil):
+    monkeypatch.setattr(operands, "BY_ROW", operands.BY_ROW - {"residual"})
+    with DEVICE:
+        call = launch_all.linear_call(torch.float32, "o", 4, 16, 4)
+    backends.load("triton").linear(call, True)
+    spoil("project_kernel")
+    with pytest.raises(pyfact.BackendUnavailable, match="relative error"):
+        backends.load("triton").linear(call._replace(biases=(None,)), True)
 
 
 @pytest.mark.parametrize("kernel", ["project_kernel", "gradients_kernel", "sum_terms_kernel"])

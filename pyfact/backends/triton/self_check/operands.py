@@ -37,9 +37,9 @@ def mapped(value: Any, name: str, change: Callable[[Any, str], object]) -> Any:
     """Changes each leaf, given its name, such as "LinearCall.x"."""
     if isinstance(value, Gathered) or not isinstance(value, tuple | list):
         return change(value, name)
-    if not hasattr(value, "_fields"):
+    if (names := getattr(value, "_fields", None)) is None:
         return type(value)([mapped(entry, name, change) for entry in value])
-    fields = zip(value._fields, value, strict=True)
+    fields = zip(names, value, strict=True)
     return type(value)(*[mapped(entry, f"{type(value).__name__}.{field}", change) for field, entry in fields])
 
 

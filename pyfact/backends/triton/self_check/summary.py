@@ -12,13 +12,10 @@ from .ledger import ledger_of
 
 def _take_a_step(device: torch.device) -> None:
     """So that there is a result before the first run, too. The check draws its own values."""
-    shapes = {"x": (32, 64), "u": (64, 16), "core": (1, 1, 16, 16), "v": (64, 16)}
-    trained = {name: torch.zeros(shape, device=device, dtype=torch.bfloat16) for name, shape in shapes.items()}
-    weight = trained["x"].new_zeros(64, 64)
+    shapes = (32, 64), (64, 16), (1, 1, 16, 16), (64, 16)
+    x, u, core, v = (torch.zeros(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     with torch.enable_grad(), contextlib.suppress(BackendUnavailable):
-        y = ops.tt_linear(
-            weight=weight, bias=None, backend="triton", **{name: t.requires_grad_() for name, t in trained.items()}
-        )
+        y = ops.tt_linear(x, x.new_zeros(64, 64), None, u, core, v, backend="triton")
         y.backward(torch.zeros_like(y))
 
 

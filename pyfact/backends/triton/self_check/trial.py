@@ -32,6 +32,10 @@ class Verdict(NamedTuple):
     flaw: str | None
 
 
+class _CannotRun(Exception):
+    """A variant does not compile, load or launch."""
+
+
 class _Result(NamedTuple):
     name: str
     found: Tensor
@@ -129,25 +133,24 @@ class _Trial:
             with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
                 launch.run()
 
+        # First, since it refuses operands that do not fit together, and a kernel would read past their ends.
+        exact = operands.in_float64(drawn)
+        wanted = self._named(getattr(REFERENCE, self.method)(*exact), exact)
+        del exact
         try:
             found = {key: tensor.cpu() for key, tensor in self._on_device(drawn, send).items()}
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers, loaders and drivers each have their own
             raise _CannotRun(f"{self.method} raised {type(error).__name__}: {str(error)[-300:]}") from error
-        exact = operands.in_float64(drawn)
         results = []
-        for key, expected in self._named(getattr(REFERENCE, self.method)(*exact), exact).items():
+        for key, expected in wanted.items():
             index, _, name = key.partition(" ")
             own = found.get(key, torch.empty(0, device="cpu"))
             if name in STACKS_OF_TERMS:
                 own = own.double().sum(0)
             results.append(_Result(f"{name or f'result {index}'} of {self.method}", own, expected))
         return results
-
-
-class _CannotRun(Exception):
-    pass
 
 
 def _joined(draws: Sequence[_Result]) -> _Result:
@@ -173,12 +176,15 @@ def try_variant(
     trial = _Trial(call, method, arguments, device, seed=int(variant.digest[:8], 16))
     with _apart(device):
         for size in operands.SIZES:
-            drawn = trial.draw(size)
-            if variant in (variants := trial.variants(drawn)):
-                try:
+            try:
+                drawn = trial.draw(size)
+                if variant in (variants := trial.variants(drawn)):
                     return Verdict(variants, _judge(trial, drawn, size))
-                except _CannotRun as error:
-                    return Verdict(variants, str(error))
+            except _CannotRun as error:
+                return Verdict(variants, str(error))
+            except RuntimeError as error:  # an activation that `operands` does not know by name has kept its rows
+                if size is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
     return Verdict([variant], f"{method} does not launch it on other values, so it cannot be checked")
 
 
