@@ -1,10 +1,12 @@
 """Importing this readies a process of the rehearsal, where no value means anything. PYTEST_DONT_REWRITE
 
-An error is taken to be within its bound, so that the code behind each check runs too. As a pytest plugin, it counts a
-test's other assertions as expected failures. Any other exception still fails the test.
+The host reads zeros from the device, and takes each condition on it to hold, so that the code behind a check runs too
+and `generate` ends. As a pytest plugin, it counts a test's other assertions as expected failures. Any other exception
+still fails the test.
 """
 
 import os
+import resource
 import sys
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -13,13 +15,15 @@ import pytest
 import torch
 from torch import Tensor
 
-_at_most = Tensor.__le__
+MEMORY_LIMIT = 8 << 30  # so that code which a false value leads astray raises, and spares the machine
+
+_is_true = Tensor.__bool__
 _equal = torch.equal
 _for_good = ExitStack()
 
 
-def _within_bound(error: Tensor, bound: Tensor | float) -> Tensor:
-    return torch.tensor(True) if error.dim() == 0 else _at_most(error, bound)
+def _holds(condition: Tensor) -> bool:
+    return condition.is_cuda or _is_true(condition)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -36,8 +40,10 @@ def pytest_runtest_call() -> Generator[None, None, None]:
 
 sys.modules["pyfact._C"] = None  # a checkout comes without it
 if "TRITON_INTERPRET" not in os.environ:
-    from . import launches
+    from . import launches, reading_zeros
 
     _for_good.enter_context(launches.skipped())
-    Tensor.__le__ = _within_bound
+    _for_good.enter_context(reading_zeros())
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+    Tensor.__bool__ = _holds
     torch.equal = _same

@@ -29,6 +29,7 @@ def test_finetune_then_predict(flags, command, vit, colours, launched, hub_layer
     assert "gradients" in models.kernels(launched)
     assert (nullgpu.count("graph_launches") > replays) == bool(flags)
     assert "0.png" in command("predict", tmp_path, colours / "red" / "0.png")
+    assert not hub_layers
 
 
 def test_info_names_the_card(command):  # noqa: F811

@@ -103,3 +103,11 @@ def test_the_manuals_loop_replays_a_graph(launched):
     exec(code, {"model": adapted("vit", FACT, dtype=torch.float32), "loader": [batch] * 4})
     assert nullgpu.count("graph_launches") == replays + 3
     assert "gradients" in models.kernels(launched)
+
+
+def test_use_backend_holds_in_a_recomputation_on_the_devices_thread(launched):
+    model = adapted("timm_vit", FACT)
+    model.set_grad_checkpointing(True)
+    with pyfact.use_backend("reference"):
+        models.step("timm_vit", model)
+    assert not launched
