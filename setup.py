@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 CSRC = Path("csrc")
-OPS = ("gemm", "linear", "gathered", "attention", "pfa")
+KERNELS = sorted([*CSRC.glob("gemm/*.cpp"), *CSRC.glob("ops/*.cpp")])
 BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
 LEVELS = {"portable": "-DPYFACT_LANES=4"}
 if platform.machine() in ("x86_64", "AMD64"):
@@ -33,14 +33,29 @@ def escape(path: Path) -> str:
     return str(path.resolve()).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
+def compile_step(name: str, source: Path, flags: list[str]) -> str:
+    command_line = shlex.join([f"-I{CSRC.resolve()}", *flags]).replace("$", "$$")
+    return f"build {name}: compile {escape(source)}\n  flags = {command_line}"
+
+
+def module_flags() -> list[str]:
+    return ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+
+
+def compile_steps() -> dict[str, str]:
+    """By object file. Each kernel's source is compiled once per SIMD level, into a namespace of that name."""
+    steps = {"module.o": compile_step("module.o", CSRC / "module.cpp", module_flags())}
+    for level, flags in LEVELS.items():
+        for source in KERNELS:
+            name = f"{source.stem}_{level}.o"
+            steps[name] = compile_step(name, source, ["-O3", f"-DPYFACT_LEVEL={level}", *flags.split()])
+    return steps
+
+
 def ninja_script(target: Path) -> str:
-    """Each op's source is compiled once per SIMD level, into a namespace of that name."""
-    includes = shlex.join([f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"])
     compiler = f"{os.environ.get('CXX', 'c++')} -fopenmp -fPIC"
     extra = os.environ.get("CXXFLAGS", "")
-    objects = {"bindings.o": ("bindings", f"-O1 {includes}")}
-    for level, flags in LEVELS.items():
-        objects |= {f"{op}_{level}.o": (op, f"-O3 -DPYFACT_LEVEL={level} {flags}") for op in OPS}
+    steps = compile_steps()
     lines = [
         "rule compile",
         f"  command = {compiler} -std=c++17 -Wall -Wno-psabi -fvisibility=hidden -ffp-contract=fast"
@@ -48,10 +63,9 @@ def ninja_script(target: Path) -> str:
         "  depfile = $out.d",
         "rule link",
         f"  command = {compiler} -shared {extra} $in -o $out",
-        f"build {escape(target)}: link {' '.join(objects)}",
+        f"build {escape(target)}: link {' '.join(steps)}",
+        *steps.values(),
     ]
-    for name, (source, flags) in objects.items():
-        lines += [f"build {name}: compile {escape(CSRC / f'{source}.cpp')}", f"  flags = {flags}"]
     return "\n".join(lines) + "\n"
 
 
@@ -84,6 +98,6 @@ setup(
     package_dir={"pyfact.kernels": "kernels"},
     package_data={"pyfact": ["py.typed"], "pyfact.kernels": ["tuned/*.json"]},
     include_package_data=False,
-    ext_modules=[Extension("pyfact._C", sorted(map(str, CSRC.glob("*.cpp"))), optional=True)],
+    ext_modules=[Extension("pyfact._C", sorted(map(str, CSRC.rglob("*.cpp"))), optional=True)],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -2,7 +2,7 @@
 // Columns come in whole vectors, left words lie in a row, and a right operand is padded as `pack_right` pads it.
 #pragma once
 
-#include "tile.h"
+#include "gemm/tile.h"
 
 #ifdef __AMX_BF16__
 

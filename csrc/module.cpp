@@ -1,5 +1,5 @@
 // Python's view of the kernels. Its records are the named tuples of pyfact/backends/extension.py, field for field.
-#include "arguments.h"
+#include "bind/arguments.h"
 
 #include <sys/syscall.h>
 #include <unistd.h>

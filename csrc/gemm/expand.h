@@ -1,7 +1,7 @@
 // The way up from a mixed batch's narrow array. The GEMM takes it while a strip of its sums is still in cache.
 #pragma once
 
-#include "amx.h"
+#include "isa/amx.h"
 #include "matrix.h"
 
 namespace pyfact::PYFACT_LEVEL {

@@ -1,7 +1,7 @@
 // A `Prologue` on one row, and its gradient.
 #pragma once
 
-#include "activation.h"
+#include "ops/activation.h"
 #include "matrix.h"
 
 namespace pyfact::PYFACT_LEVEL {

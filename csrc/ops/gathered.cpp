@@ -1,9 +1,9 @@
 // The way down to a mixed batch's narrow array. A run is too short to repay packing its factors, so they are read as
 // they lie, and each sum is taken along the vectors: no lane idles, however small the rank.
-#include "gathered.h"
+#include "gemm/expand.h"
 
 #include "parallel.h"
-#include "prologue.h"
+#include "ops/prologue.h"
 
 namespace pyfact::PYFACT_LEVEL {
 namespace {

@@ -2,7 +2,7 @@
 // An operand is given as [outer, inner]: a left one as it is, and a right one transposed.
 #pragma once
 
-#include "amx.h"
+#include "isa/amx.h"
 #include "matrix.h"
 
 namespace pyfact::PYFACT_LEVEL {

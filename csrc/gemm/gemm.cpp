@@ -2,8 +2,8 @@
 // call, and runs the rows of the left operands past them. A sum's order depends on neither threads nor cache size.
 #include <unistd.h>
 
-#include "gathered.h"
-#include "pack.h"
+#include "gemm/expand.h"
+#include "gemm/pack.h"
 #include "parallel.h"
 
 namespace pyfact::PYFACT_LEVEL {
