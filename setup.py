@@ -14,6 +14,7 @@ from setuptools.errors import CompileError
 
 CSRC = Path("csrc")
 KERNELS = sorted([*CSRC.glob("gemm/*.cpp"), *CSRC.glob("ops/*.cpp")])
+BINDINGS = sorted(CSRC.glob("bind/*.cpp"))
 BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
 LEVELS = {"portable": "-DPYFACT_LANES=4"}
 if platform.machine() in ("x86_64", "AMD64"):
@@ -39,12 +40,19 @@ def compile_step(name: str, source: Path, flags: list[str]) -> str:
 
 
 def module_flags() -> list[str]:
-    return ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    """The bindings are compiled as one unit with module.cpp, as each unit would compile pybind11 again."""
+    flags = ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    for source in BINDINGS:
+        flags += ["-include", str(source.resolve())]
+    return flags
 
 
 def compile_steps() -> dict[str, str]:
     """By object file. Each kernel's source is compiled once per SIMD level, into a namespace of that name."""
-    steps = {"module.o": compile_step("module.o", CSRC / "module.cpp", module_flags())}
+    steps = {
+        "module.o": compile_step("module.o", CSRC / "module.cpp", module_flags()),
+        "levels.o": compile_step("levels.o", CSRC / "isa" / "levels.cpp", ["-O1"]),
+    }
     for level, flags in LEVELS.items():
         for source in KERNELS:
             name = f"{source.stem}_{level}.o"

@@ -8,8 +8,6 @@ namespace pyfact::PYFACT_LEVEL {
 using Halves = std::uint16_t __attribute__((vector_size(2 * PYFACT_LANES)));
 using Flags = std::uint8_t __attribute__((vector_size(PYFACT_LANES)));
 
-constexpr Index size_of(Type type) { return type == Type::f32 ? 4 : type == Type::flag ? 1 : 2; }
-
 PYFACT_INLINE Bits widen(Halves halves) {
 #if defined(PYFACT_AVX512)
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
@@ -99,12 +97,6 @@ PYFACT_INLINE Row row_of(const float* floats) { return {reinterpret_cast<char*>(
 
 inline Matrix part_of(const Matrix& m, Index row, Index rows, Index column, Index columns) {
   return {row_of(m, row, column).data, m.type, rows, columns, m.row_stride, m.column_stride};
-}
-
-inline Matrix transposed(const Matrix& m) { return {m.data, m.type, m.columns, m.rows, m.column_stride, m.row_stride}; }
-
-inline Matrix matrix_of(const float* floats, Index rows, Index columns, Index stride) {
-  return {row_of(floats).data, Type::f32, rows, columns, stride, 1};
 }
 
 PYFACT_INLINE float* floats_of(const Matrix& m) { return reinterpret_cast<float*>(m.data); }

@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels.h"
+#include "operands.h"
 
 #if defined(__AVX512F__) && PYFACT_LANES == 16
 #define PYFACT_AVX512
@@ -16,7 +16,6 @@
 #define PYFACT_AVX2
 #endif
 
-#define PYFACT_INLINE inline __attribute__((always_inline))
 #define PYFACT_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; ++index)
 
 namespace pyfact::PYFACT_LEVEL {

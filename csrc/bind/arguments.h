@@ -5,9 +5,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "kernels.h"
+#include "isa/levels.h"
+#include "operands.h"
 
-namespace pyfact {
+namespace pyfact::bind {
+
+namespace py = pybind11;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 // address, type, rows, columns, row stride, column stride
 using Described = std::optional<std::tuple<std::uintptr_t, int, Index, Index, Index, Index>>;
@@ -15,7 +19,7 @@ using Described = std::optional<std::tuple<std::uintptr_t, int, Index, Index, In
 constexpr Index kAny = -1;
 
 inline void require(bool holds, const char* what) {
-  if (!holds) throw pybind11::value_error(std::string("pyfact._C: bad ") + what);
+  if (!holds) throw py::value_error(std::string("pyfact._C: bad ") + what);
 }
 
 // Of any type and strides; absent if None.
@@ -60,4 +64,20 @@ inline float* floats(const Described& given, Index count, const char* name) {
   return reinterpret_cast<float*>(m.data);
 }
 
-}  // namespace pyfact
+// The level's name, and the number of threads.
+using Machine = std::pair<std::string, int>;
+
+inline int level_named(const std::string& name) {
+  for (int level = 0; level < kLevelCount; ++level)
+    if (name == level_name(level) && cpu_runs(level)) return level;
+  throw py::value_error("pyfact._C: bad SIMD level");
+}
+
+template <class Kernel, class... Operands>
+void launch(const Machine& machine, const Kernel (&by_level)[kLevelCount], const Operands&... operands) {
+  const auto& [level, threads] = machine;
+  require(threads > 0, "thread count");
+  by_level[level_named(level)](operands..., threads);
+}
+
+}  // namespace pyfact::bind

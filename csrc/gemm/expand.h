@@ -3,6 +3,7 @@
 
 #include "isa/amx.h"
 #include "matrix.h"
+#include "ops/gathered.h"
 
 namespace pyfact::PYFACT_LEVEL {
 

@@ -1,5 +1,7 @@
 // A sum of products with its epilogue. Each thread packs its own columns of the weights into its L2 cache, on every
 // call, and runs the rows of the left operands past them. A sum's order depends on neither threads nor cache size.
+#include "gemm/gemm.h"
+
 #include <unistd.h>
 
 #include "gemm/expand.h"

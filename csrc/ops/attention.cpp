@@ -1,6 +1,8 @@
 // Multi-head attention, one head and one tile of queries at a time against all their keys. Sums and the softmax are in
 // fp32. bf16 is multiplied as such where the CPU can.
 // The backward pass recomputes whole rows of the softmax, so the forward pass leaves nothing for it.
+#include "ops/attention.h"
+
 #include "gemm/pack.h"
 #include "parallel.h"
 

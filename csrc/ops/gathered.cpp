@@ -1,9 +1,10 @@
 // The way down to a mixed batch's narrow array. A run is too short to repay packing its factors, so they are read as
 // they lie, and each sum is taken along the vectors: no lane idles, however small the rank.
-#include "gemm/expand.h"
+#include "ops/gathered.h"
 
-#include "parallel.h"
+#include "gemm/expand.h"
 #include "ops/prologue.h"
+#include "parallel.h"
 
 namespace pyfact::PYFACT_LEVEL {
 namespace {

@@ -1,8 +1,10 @@
 // What a linear does to whole rows on either side of its GEMM, over row tiles that stay in cache: the prologue, and
 // the steps of the update that lead into rank space. The GEMM takes the steps that lead out of it.
+#include "ops/linear.h"
+
 #include "gemm/pack.h"
-#include "parallel.h"
 #include "ops/prologue.h"
+#include "parallel.h"
 
 namespace pyfact::PYFACT_LEVEL {
 namespace {

@@ -1,4 +1,6 @@
 // Frame-aware attention: each direction reads the frames once.
+#include "ops/pfa.h"
+
 #include "matrix.h"
 #include "parallel.h"
 

@@ -1,8 +1,8 @@
 // A `Prologue` on one row, and its gradient.
 #pragma once
 
-#include "ops/activation.h"
 #include "matrix.h"
+#include "ops/activation.h"
 
 namespace pyfact::PYFACT_LEVEL {
 

@@ -1,4 +1,4 @@
-"""The compiled module, and the records that it takes. csrc/module.cpp reads them field for field."""
+"""The compiled module, and the records that it takes. csrc/bind/ reads them field for field."""
 
 import importlib
 from collections.abc import Sequence

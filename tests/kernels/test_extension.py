@@ -60,9 +60,8 @@ def build_and_run(copy, arguments, **env):
 @pytest.mark.compiles
 def test_a_failed_build_says_why():
     with scratch_copy() as copy:
-        (copy / "csrc" / "kernels.h").write_text("#error the compiler's own words\n")
         for source in (copy / "csrc").rglob("*.cpp"):
-            source.write_text('#include "kernels.h"\n')
+            source.write_text("#error the compiler's own words\n")
         # An editable install would otherwise find the checkout's extension.
         script = "import sys; sys.modules['pyfact._C'] = None; from pyfact.info import report; print(report())"
         done = build_and_run(copy, ["-c", script])

@@ -1,0 +1,19 @@
+#include "ops/gathered.h"
+
+#include "bind/records.h"
+
+namespace pyfact::bind {
+namespace {
+
+void shrink(const Machine& machine, const PrologueArguments& prologue, const GatheredArguments& gathered,
+            const Described& z) {
+  const Prologue p = read_prologue(prologue);
+  const OwnedGathered owned(gathered, p.x.rows, z_width(p), kAny);
+  launch(machine, kernels::shrink, p, owned.gathered, optional(z, p.x.rows, z_width(p), "z"));
+}
+
+}  // namespace
+
+void define_gathered(py::module_& module) { module.def("shrink", shrink, Unlocked()); }
+
+}  // namespace pyfact::bind

@@ -1,0 +1,55 @@
+#include "gemm/gemm.h"
+
+#include "bind/records.h"
+
+namespace pyfact::bind {
+namespace {
+
+using TermArguments = std::tuple<Described, Described, Index>;
+using LowRankArguments = std::pair<Described, SideArguments>;
+using EpilogueArguments = std::tuple<Described, Described, std::optional<ScalingArguments>, Described>;
+
+Term read_term(const TermArguments& given, const Matrix& out) {
+  const auto& [left, right, column] = given;
+  const Matrix a = operand(left, out.rows, kAny, "left operand");
+  const Matrix b = operand(right, a.columns, kAny, "right operand");
+  require(column >= 0 && column + b.columns <= out.columns, "right operand");
+  return {.a = a, .b = b, .column = column};
+}
+
+void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
+          const std::optional<LowRankArguments>& low_rank, const EpilogueArguments& epilogue, bool in_bf16,
+          const std::optional<GatheredArguments>& gathered) {
+  const Matrix out = required(output, kAny, kAny, "out");
+  std::vector<Term> terms;
+  for (const TermArguments& product : products) terms.push_back(read_term(product, out));
+  if (low_rank) {
+    const auto& [narrow, side] = *low_rank;
+    const OwnedSide owned(side, out.columns);
+    append_low_rank(terms, required(narrow, out.rows, owned.narrow_width(), "narrow"), owned.side);
+  }
+  std::optional<OwnedGathered> mixed;
+  if (gathered) mixed.emplace(*gathered, out.rows, kAny, out.columns);
+  const auto& [start, bias, scaling, residual] = epilogue;
+  const Gemm sum{
+      .out = out,
+      .terms = terms.data(),
+      .term_count = Index(terms.size()),
+      .in_bf16 = in_bf16,
+      .start = optional(start, out.rows, out.columns, "start"),
+      .bias = optional(bias, 1, out.columns, "bias"),
+      .scaling = read_scaling(scaling, out.rows, out.columns),
+      .residual = optional(residual, out.rows, out.columns, "residual"),
+      .gathered = mixed ? &mixed->gathered : nullptr,
+  };
+  launch(machine, kernels::gemm, sum);
+}
+
+}  // namespace
+
+void define_gemm(py::module_& module) {
+  using py::arg;
+  module.def("gemm", gemm, Unlocked(), arg(), arg(), arg(), arg(), arg(), arg(), arg("gathered") = py::none());
+}
+
+}  // namespace pyfact::bind
