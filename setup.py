@@ -16,10 +16,10 @@ CSRC = Path("csrc")
 KERNELS = sorted([*CSRC.glob("gemm/*.cpp"), *CSRC.glob("ops/*.cpp")])
 BINDINGS = sorted(CSRC.glob("bind/*.cpp"))
 BUILD_ERROR = "build_error.txt"  # beside the package's modules; `pyfact info` reads it
-LEVELS = {"portable": "-DPYFACT_LANES=4"}
+LEVELS = {"portable": ""}
 if platform.machine() in ("x86_64", "AMD64"):
-    LEVELS["avx2"] = "-DPYFACT_LANES=8 -mavx2 -mfma -mf16c"
-    LEVELS["avx512"] = "-DPYFACT_LANES=16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
+    LEVELS["avx2"] = "-mavx2 -mfma -mf16c"
+    LEVELS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
     LEVELS["avx512_bf16"] = LEVELS["avx512"] + " -mavx512bf16"
     LEVELS["amx"] = LEVELS["avx512_bf16"] + " -mamx-tile -mamx-bf16"
 

@@ -1,76 +1,22 @@
 // Rows of any stored type, read and written as fp32 vectors.
 #pragma once
 
-#include "simd.h"
+#include "isa/current.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
-using Halves = std::uint16_t __attribute__((vector_size(2 * PYFACT_LANES)));
-using Flags = std::uint8_t __attribute__((vector_size(PYFACT_LANES)));
-
-PYFACT_INLINE Bits widen(Halves halves) {
-#if defined(PYFACT_AVX512)
-  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
-#elif defined(PYFACT_AVX2)
-  return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
-#else
-  return __builtin_convertvector(halves, Bits);
-#endif
-}
-
-PYFACT_INLINE Vec from_flags(Flags flags) {
-#if defined(PYFACT_AVX512)
-  return __builtin_convertvector((Ints)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)flags), Vec);
-#elif defined(PYFACT_AVX2)
-  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)flags)));
-#else
-  return __builtin_convertvector(__builtin_convertvector(flags, Ints), Vec);
-#endif
-}
-
-// To nearest, ties to even.
-PYFACT_INLINE Halves to_bf16(Vec v) {
-#ifdef __AVX512BF16__
-  return (Halves)_mm512_cvtneps_pbh(v);
-#else
-  const Bits bits = (Bits)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, Halves);
-#endif
-}
-
-PYFACT_INLINE Vec from_f16(Halves halves) {
-#if defined(PYFACT_AVX512)
-  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
-#elif defined(PYFACT_AVX2)
-  return _mm256_cvtph_ps((__m128i)halves);
-#else
-  const Bits bits = widen(halves), size = (bits & 0x7fff) << 13;
-  const Bits moved = size >= 0x0f800000 ? size | 0x7f800000 : (Bits)((Vec)size * 0x1p112f);
-  return (Vec)(moved | (bits & 0x8000) << 16);
-#endif
-}
-
-PYFACT_INLINE Halves to_f16(Vec v) {
-#if defined(PYFACT_AVX512)
-  return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(PYFACT_AVX2)
-  return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-#else
-  const Bits size = (Bits)v & 0x7fffffff;
-  const Bits normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
-  const Bits tiny = (Bits)((Vec)size + 0.5f) - 0x3f000000;  // the sum rounds to fp16's smallest step
-  const Bits huge = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
-  const Bits half = size >= 0x47800000 ? huge : size < 0x38800000 ? tiny : normal;
-  return __builtin_convertvector(half | ((Bits)v >> 16 & 0x8000), Halves);
-#endif
-}
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
 
 struct Row {
   char* data;
   Type type;
 
   PYFACT_INLINE explicit operator bool() const { return data; }
-  PYFACT_INLINE Row from(Index column) const { return {data ? data + column * size_of(type) : nullptr, type}; }
+  PYFACT_INLINE char* address(Index column) const { return data + column * size_of(type); }
+  PYFACT_INLINE Row from(Index column) const { return {data ? address(column) : nullptr, type}; }
 
   PYFACT_INLINE Vec get(Index i, Index n = kLanes) const {
     if (type == Type::f32) return load(reinterpret_cast<float*>(data) + i, n);

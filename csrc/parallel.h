@@ -5,7 +5,7 @@
 
 #include <new>
 
-#include "simd.h"
+#include "isa/current.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
@@ -50,9 +50,7 @@ template <class Body>
 void parallel(Index count, int threads, Body body) {
   const auto take_share = [&](Index thread, Index team) {
     body(thread, count * thread / team, count * (thread + 1) / team);
-#ifdef __AMX_BF16__
-    _tile_release();  // or every later context switch saves 8 KB of registers
-#endif
+    release_registers();
   };
   if (threads == 1) return take_share(0, 1);
 #pragma omp parallel num_threads(threads)

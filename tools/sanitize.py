@@ -10,6 +10,7 @@ import sys
 from scratch_copy import build, python, scratch_copy
 
 TESTS = "tests/ops", "tests/kernels/test_gemm.py", "tests/kernels/test_extension.py", "tests/pool/test_kernels.py"
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize=nonnull-attribute"
 
 
 def library(name: str) -> str:
@@ -18,9 +19,7 @@ def library(name: str) -> str:
 
 if __name__ == "__main__":
     with scratch_copy() as copy:
-        setup = copy / "setup.py"
-        setup.write_text(setup.read_text().replace('"-DPYFACT_LANES=4"', '"-DPYFACT_LANES=16"'))
-        build(copy, "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize=nonnull-attribute")
+        build(copy, f"-O1 -g {SANITIZERS} -DPYFACT_PORTABLE_LANES=16")
         env = {"LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
         chosen = "(cpp or threads or extension) and not fullgraph and not opcheck and not import"
         files = sys.argv[1:] or TESTS

@@ -9,7 +9,7 @@ void into_rank_space(const Machine& machine, const Matrix& x, const SideArgument
                      const Side& up, float scale, const Matrix& h) {
   const auto& [factor, block, bands] = down_side;
   if (!core && block == x.columns) {  // LoRA's, which is stored transposed
-    const Term term{.a = x, .b = operand(factor, x.columns, h.columns, "factor")};
+    const Term term{.a = x, .b = {operand(factor, x.columns, h.columns, "factor")}, .dot = DotKind::f32};
     const Gemm sum{.out = h, .terms = &term, .term_count = 1, .scaling = {.factor = scale}};
     const Machine one_thread{machine.first, 1};
     return launch(one_thread, kernels::gemm, sum);
@@ -41,14 +41,14 @@ void add_update(const Machine& machine, const Described& output, const Described
   const Matrix h = matrix_of(narrow.data(), x.rows, width, width);
   into_rank_space(machine, x, down_side, core, up.side, scale, h);
 
+  const DotKind dot = weight && x.type == Type::bf16 ? DotKind::bf16 : DotKind::f32;
   std::vector<Term> terms;
-  if (weight) terms.push_back({.a = x, .b = operand(weight, x.columns, y.columns, "weight")});
-  append_low_rank(terms, h, up.side);
+  if (weight) terms.push_back({.a = x, .b = {operand(weight, x.columns, y.columns, "weight")}, .dot = dot});
+  append_low_rank(terms, h, up.side, dot);
   const Gemm sum{
       .out = y,
       .terms = terms.data(),
       .term_count = Index(terms.size()),
-      .in_bf16 = weight && x.type == Type::bf16,
       .start = weight ? Matrix{} : y,
       .bias = optional(bias, 1, y.columns, "bias"),
   };

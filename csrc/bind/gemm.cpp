@@ -9,24 +9,25 @@ using TermArguments = std::tuple<Described, Described, Index>;
 using LowRankArguments = std::pair<Described, SideArguments>;
 using EpilogueArguments = std::tuple<Described, Described, std::optional<ScalingArguments>, Described>;
 
-Term read_term(const TermArguments& given, const Matrix& out) {
+Term read_term(const TermArguments& given, const Matrix& out, DotKind dot) {
   const auto& [left, right, column] = given;
   const Matrix a = operand(left, out.rows, kAny, "left operand");
   const Matrix b = operand(right, a.columns, kAny, "right operand");
   require(column >= 0 && column + b.columns <= out.columns, "right operand");
-  return {.a = a, .b = b, .column = column};
+  return {.a = a, .b = {b}, .column = column, .dot = dot};
 }
 
 void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
           const std::optional<LowRankArguments>& low_rank, const EpilogueArguments& epilogue, bool in_bf16,
           const std::optional<GatheredArguments>& gathered) {
   const Matrix out = required(output, kAny, kAny, "out");
+  const DotKind dot = in_bf16 ? DotKind::bf16 : DotKind::f32;
   std::vector<Term> terms;
-  for (const TermArguments& product : products) terms.push_back(read_term(product, out));
+  for (const TermArguments& product : products) terms.push_back(read_term(product, out, dot));
   if (low_rank) {
     const auto& [narrow, side] = *low_rank;
     const OwnedSide owned(side, out.columns);
-    append_low_rank(terms, required(narrow, out.rows, owned.narrow_width(), "narrow"), owned.side);
+    append_low_rank(terms, required(narrow, out.rows, owned.narrow_width(), "narrow"), owned.side, dot);
   }
   std::optional<OwnedGathered> mixed;
   if (gathered) mixed.emplace(*gathered, out.rows, kAny, out.columns);
@@ -35,7 +36,6 @@ void gemm(const Machine& machine, const Described& output, const std::vector<Ter
       .out = out,
       .terms = terms.data(),
       .term_count = Index(terms.size()),
-      .in_bf16 = in_bf16,
       .start = optional(start, out.rows, out.columns, "start"),
       .bias = optional(bias, 1, out.columns, "bias"),
       .scaling = read_scaling(scaling, out.rows, out.columns),

@@ -80,7 +80,7 @@ struct OwnedSide {
 };
 
 // narrow_b factor_b^T for each block of the output.
-inline void append_low_rank(std::vector<Term>& terms, const Matrix& narrow, const Side& side) {
+inline void append_low_rank(std::vector<Term>& terms, const Matrix& narrow, const Side& side, DotKind dot) {
   if (!narrow.data) return;
   for (Index b = 0; b < side.count; ++b) {
     Matrix slice = narrow;
@@ -88,7 +88,7 @@ inline void append_low_rank(std::vector<Term>& terms, const Matrix& narrow, cons
     slice.columns = side.rank;
     const float* factor = side.factor + (side.per_block ? b * side.block * side.rank : 0);
     const Matrix weight = transposed(matrix_of(factor, side.blocks[b].width, side.rank, side.rank));
-    terms.push_back({.a = slice, .b = weight, .column = side.blocks[b].column});
+    terms.push_back({.a = slice, .b = {weight}, .column = side.blocks[b].column, .dot = dot});
   }
 }
 

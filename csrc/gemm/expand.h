@@ -1,7 +1,7 @@
 // The way up from a mixed batch's narrow array. The GEMM takes it while a strip of its sums is still in cache.
 #pragma once
 
-#include "isa/amx.h"
+#include "gemm/tile.h"
 #include "matrix.h"
 #include "ops/gathered.h"
 
@@ -24,13 +24,16 @@ void for_runs(const Gathered& g, Index begin, Index end, Body body) {
 inline void add_up(const UpRecord& up, const float* values, Left t, Index rows, Index first, Index width, Target sums) {
   constexpr Index kRows = 32;
   const float* weight = values + up.weight + first;
-  if (!up.core) multiply(rows, width, up.rank, t, {weight, up.width}, sums);
+  if (!up.core) multiply<F32>(rows, width, up.rank, t, {weight, up.width}, sums);
   for (Index row = 0; up.core && row < rows; row += kRows)
     for (Index rank = 0; rank < up.rank; rank += kPanel) {
       float h[kRows * kPanel];
-      const Index height = min(kRows, rows - row), ranks = min(kPanel, up.rank - rank);
-      multiply(height, ranks, up.depth, {t.data + row * t.row_stride, t.row_stride}, {values + up.core + rank, up.rank}, {h, kPanel});
-      multiply(height, width, ranks, {h, kPanel}, {weight + rank * up.width, up.width}, {sums.data + row * sums.stride, sums.stride, true});
+      const Index height = min(kRows, rows - row);
+      const Index ranks = min(kPanel, up.rank - rank);
+      const Left t_rows{t.data + row * t.row_stride, t.row_stride};
+      const Target sum_rows{.data = sums.data + row * sums.stride, .stride = sums.stride, .add = true};
+      multiply<F32>(height, ranks, up.depth, t_rows, {values + up.core + rank, up.rank}, {h, kPanel});
+      multiply<F32>(height, width, ranks, {h, kPanel}, {weight + rank * up.width, up.width}, sum_rows);
     }
   for (Index row = 0; up.bias && row < rows; ++row) {
     float* at = sums.data + row * sums.stride;

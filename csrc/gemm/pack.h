@@ -1,73 +1,68 @@
-// Operands of any type and either layout, rearranged into the words that `multiply` reads.
-// An operand is given as [outer, inner]: a left one as it is, and a right one transposed.
+// A Source's entries, rearranged into the words that a Dot's register tile reads.
 #pragma once
 
-#include "isa/amx.h"
-#include "matrix.h"
+#include "gemm/dense.h"
+#include "gemm/tile.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
-template <bool Pairs>
-constexpr Index words_in(Index inner) {
-  return Pairs ? ceil_div(inner, 2) : inner;
+template <class Dot>
+constexpr int kEntryBits = 32 / Dot::kEntries;
+
+template <class Dot>
+constexpr Index words_in(Index entries) {
+  return ceil_div(entries, Dot::kEntries);
 }
 
-template <bool Pairs>
-constexpr Index padded_words(Index inner) {
-  return round_up(words_in<Pairs>(inner), kStepWords<Pairs>);
+template <class Dot>
+constexpr Index padded_words(Index entries) {
+  return round_up(words_in<Dot>(entries), Dot::RegisterTile::kStepWords);
 }
 
-inline bool inner_is_contiguous(const Matrix& m) { return m.column_stride == 1 || m.columns == 1; }
+// Compiles a loop twice, so that the usual case, entries of the Dot's own type, has no test of the type in it.
+template <class Dot, class Loop>
+PYFACT_INLINE void split_on_type(Type type, Loop loop) {
+  if (type == Dot::kType) return loop();
+  loop();
+}
 
-// A vector of consecutive words of one row, which has `inner` entries.
-template <bool Pairs>
-PYFACT_INLINE Vec words_along(Row row, Index word, Index inner) {
-#ifdef __AVX512BF16__
-  if (Pairs) {
-    const Index at = 2 * word, left = inner - at;
-    if (row.type == Type::bf16) return load_bytes<Vec>(row.data + 2 * at, 2 * left);
-    return (Vec)_mm512_cvtne2ps_pbh(left > kLanes ? row.get(at + kLanes, left - kLanes) : Vec{}, row.get(at, left));
+// A vector of consecutive words of one outer index, where the inner one is contiguous.
+template <class Dot, class Source>
+PYFACT_INLINE Vec words_along(const Source& source, Index outer, Index word) {
+  const Index first = word * Dot::kEntries;
+  return Dot::words_along(source.line(outer, 0), first, source.inner_size() - first);
+}
+
+// One word of consecutive outer indices, where those are contiguous.
+template <class Dot, class Source>
+PYFACT_INLINE Vec words_across(const Source& source, Index outer, Index word) {
+  const Index lanes = source.outer_size() - outer;
+  const Index first = word * Dot::kEntries;
+  Bits words = {};
+  PYFACT_EACH(entry, Dot::kEntries) {
+    if (entry == 0 || first + entry < source.inner_size())
+      words |= Dot::entry_per_lane(source.line(outer, first + entry), 0, lanes) << entry * kEntryBits<Dot>;
   }
-#endif
-  return row.get(word, inner - word);
-}
-
-// One word of consecutive rows, for an operand whose outer index is the contiguous one.
-template <bool Pairs>
-PYFACT_INLINE Vec words_across(const Matrix& m, Index outer, Index word) {
-  const Index lanes = m.rows - outer;
-  if (!Pairs) return row_of(m, outer, word).get(0, lanes);
-  const auto half = [&](Index inner) __attribute__((always_inline)) {
-    const Row row = row_of(m, outer, inner);
-    return widen(m.type == Type::bf16 ? load_bytes<Halves>(row.data, 2 * lanes) : to_bf16(row.get(0, lanes)));
-  };
-  return (Vec)(2 * word + 1 < m.columns ? half(2 * word) | half(2 * word + 1) << 16 : half(2 * word));
-}
-
-// The same for a whole panel of bf16, the usual case, without a branch.
-PYFACT_INLINE void pair_panel(const char* even, const char* odd, float* out) {
-  PYFACT_EACH(j, kPanelVectors) {
-    const auto half = [=](const char* row) { return widen(load_bytes<Halves>(row + j * sizeof(Halves), sizeof(Halves))); };
-    store(out + j * kLanes, (Vec)(half(even) | half(odd) << 16));
-  }
+  return (Vec)words;
 }
 
 // As rows of `stride` words, which must be whole vectors.
-template <bool Pairs>
-void pack_left(const Matrix m, float* out, Index stride) {
-  const Index words = words_in<Pairs>(m.columns);
-  if (inner_is_contiguous(m)) {
-    for (Index row = 0; row < m.rows; ++row)
+template <class Dot>
+void pack_left(const Dense source, float* out, Index stride) {
+  const Index rows = source.outer_size();
+  const Index words = words_in<Dot>(source.inner_size());
+  if (source.inner_is_contiguous()) {
+    for (Index row = 0; row < rows; ++row)
       for (Index word = 0; word < words; word += kLanes)
-        store(out + row * stride + word, words_along<Pairs>(row_of(m, row), word, m.columns));
+        store(out + row * stride + word, words_along<Dot>(source, row, word));
     return;
   }
   for (Index word = 0; word < words; word += kLanes)
-    for (Index row = 0; row < m.rows; row += kLanes) {
+    for (Index row = 0; row < rows; row += kLanes) {
       Vec square[kLanes];
-      PYFACT_EACH(i, kLanes) square[i] = word + i < words ? words_across<Pairs>(m, row, word + i) : Vec{};
+      PYFACT_EACH(i, kLanes) square[i] = word + i < words ? words_across<Dot>(source, row, word + i) : Vec{};
       transpose(square);
-      PYFACT_EACH(i, kLanes) if (row + i < m.rows) store(out + (row + i) * stride + word, square[i]);
+      PYFACT_EACH(i, kLanes) if (row + i < rows) store(out + (row + i) * stride + word, square[i]);
     }
 }
 
@@ -75,41 +70,86 @@ constexpr Index panel_width(Index columns) { return min(kPanel, round_up(columns
 constexpr Index packed_size(Index words, Index columns) { return words * round_up(columns, panel_width(columns)); }
 
 inline Right packed_right(const float* data, Index words, Index columns) {
-  return {data, panel_width(columns), words * panel_width(columns)};
+  return {.data = data, .inner_stride = panel_width(columns), .panel_stride = words * panel_width(columns)};
+}
+
+// A right operand while it is packed.
+struct Panels {
+  float* data;
+  Index words;
+  Index width;
+
+  PYFACT_INLINE float* at(Index outer, Index word) const {
+    return data + outer / kPanel * words * width + outer % kPanel + word * width;
+  }
+};
+
+// The inner index is contiguous, as in a linear's forward pass. Squares of words are transposed.
+template <class Dot, class Source>
+PYFACT_INLINE void pack_along(const Source& source, const Panels& panels) {
+  const Index columns = source.outer_size();
+  const Index words = words_in<Dot>(source.inner_size());
+  for (Index outer = 0; outer < columns; outer += kLanes)
+    for (Index word = 0; word < words; word += kLanes) {
+      Vec square[kLanes];
+      PYFACT_EACH(i, kLanes) square[i] = outer + i < columns ? words_along<Dot>(source, outer + i, word) : Vec{};
+      if (Dot::RegisterTile::kOutrunsPacking)
+        PYFACT_EACH(i, kLanes) source.line(outer + kLanes + i, word * Dot::kEntries).prefetch(1);
+      transpose(square);
+      PYFACT_EACH(i, kLanes) if (word + i < words) store(panels.at(outer, word + i), square[i]);
+    }
+}
+
+// `words_across` with no tails, for the whole panels of a whole word. Returns how many columns it has packed.
+template <class Dot, class Source>
+PYFACT_INLINE Index pack_whole_panels(const Source& source, Index word, const Panels& panels) {
+  const Index first = word * Dot::kEntries;
+  if (first + Dot::kEntries > source.inner_size()) return 0;
+  typename Source::Line lines[Dot::kEntries];
+  PYFACT_EACH(entry, Dot::kEntries) lines[entry] = source.line(0, first + entry);
+  const Index columns = source.outer_size() / kPanel * kPanel;
+  split_on_type<Dot>(lines[0].type, [&]() __attribute__((always_inline)) {
+    float* out = panels.at(0, word);
+    for (Index outer = 0; outer < columns; outer += kPanel, out += panels.words * kPanel)
+      PYFACT_EACH(j, kPanelVectors) {
+        Bits words = {};
+        PYFACT_EACH(entry, Dot::kEntries) {
+          words |= Dot::entry_per_lane(lines[entry], outer + j * kLanes, kLanes) << entry * kEntryBits<Dot>;
+        }
+        store(out + j * kLanes, (Vec)words);
+      }
+  });
+  return columns;
+}
+
+// The outer index is contiguous, as in a linear's backward pass. A word's entries come from neighbouring lines.
+template <class Dot, class Source>
+PYFACT_INLINE void pack_across(const Source& source, const Panels& panels) {
+  constexpr Index kWordsAhead = 8;  // the hardware does not prefetch across lines
+  const Index columns = source.outer_size();
+  const Index words = words_in<Dot>(source.inner_size());
+  for (Index word = 0; word < words; ++word) {
+    const Index ahead = (word + kWordsAhead) * Dot::kEntries;
+    for (Index inner = ahead; inner < min(source.inner_size(), ahead + Dot::kEntries); ++inner)
+      source.line(0, inner).prefetch(columns);
+    for (Index outer = pack_whole_panels<Dot>(source, word, panels); outer < columns; outer += kLanes)
+      store(panels.at(outer, word), words_across<Dot>(source, outer, word));
+  }
 }
 
 // As contiguous panels, padded with zeros to whole vectors and whole steps.
-template <bool Pairs = false>
-Right pack_right(const Matrix m, float* out) {
-  const Index words = words_in<Pairs>(m.columns), padded = padded_words<Pairs>(m.columns), width = panel_width(m.rows);
-  const auto place = [&](Index outer) { return out + outer / kPanel * padded * width + outer % kPanel; };
-  if (inner_is_contiguous(m)) {
-    for (Index outer = 0; outer < m.rows; outer += kLanes)
-      for (Index word = 0; word < words; word += kLanes) {
-        Vec square[kLanes];
-        PYFACT_EACH(i, kLanes)
-        square[i] = outer + i < m.rows ? words_along<Pairs>(row_of(m, outer + i), word, m.columns) : Vec{};
-        if (kOnAmx<Pairs>)  // whose products are so quick that reading the weight shows
-          PYFACT_EACH(i, kLanes) row_of(m, outer + kLanes + i, word << Pairs).prefetch(1);
-        transpose(square);
-        PYFACT_EACH(i, kLanes) if (word + i < words) store(place(outer) + (word + i) * width, square[i]);
-      }
-  } else {
-    constexpr Index kAhead = 8;  // the hardware does not prefetch across rows
-    for (Index word = 0; word < words; ++word) {
-      for (Index inner = (word + kAhead) << Pairs; inner < min(m.columns, (word + kAhead + 1) << Pairs); ++inner)
-        row_of(m, 0, inner).prefetch(m.rows);
-      Index outer = 0;
-      if (Pairs && m.type == Type::bf16 && 2 * word + 1 < m.columns)
-        for (const Row even = row_of(m, 0, 2 * word), odd = row_of(m, 0, 2 * word + 1); outer + kPanel <= m.rows; outer += kPanel)
-          pair_panel(even.data + 2 * outer, odd.data + 2 * outer, place(outer) + word * width);
-      for (; outer < m.rows; outer += kLanes)
-        store(place(outer) + word * width, words_across<Pairs>(m, outer, word));
-    }
-  }
-  for (Index word = words; word < padded; ++word)
-    for (Index outer = 0; outer < m.rows; outer += kLanes) store(place(outer) + word * width, Vec{});
-  return packed_right(out, padded, m.rows);
+template <class Dot, class Source>
+Right pack_right(const Source source, float* out) {
+  const Index columns = source.outer_size();
+  const Index words = words_in<Dot>(source.inner_size());
+  const Panels panels{.data = out, .words = padded_words<Dot>(source.inner_size()), .width = panel_width(columns)};
+  if (source.inner_is_contiguous())
+    pack_along<Dot>(source, panels);
+  else
+    pack_across<Dot>(source, panels);
+  for (Index word = words; word < panels.words; ++word)
+    for (Index outer = 0; outer < columns; outer += kLanes) store(panels.at(outer, word), Vec{});
+  return packed_right(out, panels.words, columns);
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

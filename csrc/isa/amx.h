@@ -1,119 +1,24 @@
-// `multiply<true>` on Intel's tile registers. Four of them hold 32 x 32 sums, two the left words, and two the right.
-// Columns come in whole vectors, left words lie in a row, and a right operand is padded as `pack_right` pads it.
+// AVX-512, with products in bf16 on Intel's tile registers.
 #pragma once
 
-#include "gemm/tile.h"
-
-#ifdef __AMX_BF16__
+#include "isa/parts/amx_tile.h"
+#include "isa/parts/avx512_vectors.h"
+#include "isa/parts/native_bf16.h"
 
 namespace pyfact::PYFACT_LEVEL {
-namespace registers {
 
-constexpr Index kSide = 16;  // of a register, in rows and in words
+// A few rows are still multiplied in vectors.
+struct Bf16 : VectorBf16 {
+  using RegisterTile = AmxTile;
 
-// A left operand's last words, when they do not fill a register, padded with zeros.
-using Tail = float[2 * kSide * kSide];
-
-// Shapes the registers so that no row past the strip's is touched. Other libraries shape them too, so it asks first.
-inline void set_height(Index height) {
-  struct alignas(64) {
-    std::uint8_t palette, unused[15];
-    std::uint16_t bytes[16];
-    std::uint8_t rows[16];
-  } wanted{1, {}, {}, {}}, present;
-  const Index upper = min(height, kSide), lower = height - upper;
-  const Index rows[] = {upper, upper, lower, lower, upper, lower, kSide, kSide};
-  PYFACT_EACH(i, 8) wanted.rows[i] = rows[i], wanted.bytes[i] = rows[i] ? 4 * kSide : 0;
-  asm volatile("sttilecfg %0" : "=m"(present));
-  if (std::memcmp(&wanted, &present, sizeof wanted)) asm volatile("ldtilecfg %0" ::"m"(wanted));
-}
-
-// The right words bypass L1, which then keeps the left ones for the next columns.
-template <bool Tall, bool Wide>
-PYFACT_INLINE void add_step(const float* left, Index left_stride, const float* right, Index right_stride) {
-  _tile_loadd(4, left, 4 * left_stride);
-  _tile_stream_loadd(6, right, 4 * right_stride);
-  _tile_dpbf16ps(0, 4, 6);
-  if (Wide) {
-    _tile_stream_loadd(7, right + kSide, 4 * right_stride);
-    _tile_dpbf16ps(1, 4, 7);
+  // By the registers' numbers. GCC's intrinsic takes only literal ones.
+  template <int Sum, int A, int B>
+  static PYFACT_INLINE void multiply_add_registers() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sum), "i"(A), "i"(B));
   }
-  if (Tall) {
-    _tile_loadd(5, left + kSide * left_stride, 4 * left_stride);
-    _tile_dpbf16ps(2, 5, 6);
-    if (Wide) _tile_dpbf16ps(3, 5, 7);
-  }
-}
-
-// Up to 32 rows of the sum.
-struct Strip {
-  const Product* products;
-  const Tail* tails;
-  Index count, row;
-  Target c;
 };
 
-// Up to 32 columns of a strip. Meanwhile it fetches some left rows of the next strip.
-template <bool Tall, bool Wide>
-void block(const Strip& strip, Index column, Index first_ahead, Index rows_ahead) {
-  float *upper = strip.c.data + strip.row * strip.c.stride + column, *lower = upper + Tall * kSide * strip.c.stride;
-  const Index bytes = 4 * strip.c.stride;
-  asm volatile("" ::: "memory");  // GCC's intrinsics do not say that they touch memory
-  if (strip.c.add) {
-    _tile_loadd(0, upper, bytes);
-    if (Wide) _tile_loadd(1, upper + kSide, bytes);
-    if (Tall) _tile_loadd(2, lower, bytes);
-    if (Tall && Wide) _tile_loadd(3, lower + kSide, bytes);
-  } else {
-    _tile_zero(0);
-    if (Wide) _tile_zero(1);
-    if (Tall) _tile_zero(2);
-    if (Tall && Wide) _tile_zero(3);
-  }
-  for (Index i = 0; i < strip.count; ++i) {
-    const auto [a, b, inner] = strip.products[i];
-    const float* left = a.data + strip.row * a.row_stride;
-    const float* right = b.data + column / kPanel * b.panel_stride + column % kPanel;
-    Index word = 0;
-    for (; word + kSide <= inner; word += kSide, right += kSide * b.inner_stride) {
-      add_step<Tall, Wide>(left + word, a.row_stride, right, b.inner_stride);
-      for (Index r = 0; r < rows_ahead; ++r) __builtin_prefetch(left + (first_ahead + r) * a.row_stride + word, 0, 2);
-    }
-    if (word < inner) add_step<Tall, Wide>(strip.tails[i], kSide, right, b.inner_stride);
-  }
-  _tile_stored(0, upper, bytes);
-  if (Wide) _tile_stored(1, upper + kSide, bytes);
-  if (Tall) _tile_stored(2, lower, bytes);
-  if (Tall && Wide) _tile_stored(3, lower + kSide, bytes);
-  asm volatile("" ::: "memory");
-}
-
-inline void copy_tail(const Product& product, Index row, Index height, Tail& tail) {
-  const Index words = product.inner % kSide;
-  const float* source = product.a.data + product.inner - words;
-  for (Index i = 0; words && i < height; ++i) store(tail + i * kSide, load(source + (row + i) * product.a.row_stride, words));
-}
-
-}  // namespace registers
-
-template <>
-inline void multiply<true>(Index rows, Index columns, const Product* products, Index count, Target c) {
-  using namespace registers;
-  alignas(64) Tail tails[kMostProducts];
-  const Index rows_ahead = ceil_div(2 * kSide, ceil_div(columns, 2 * kSide));
-  for (Index row = 0; row < rows; row += 2 * kSide) {
-    const Index height = min(2 * kSide, rows - row);
-    set_height(height);
-    for (Index i = 0; i < count; ++i) copy_tail(products[i], row, height, tails[i]);
-    const Strip strip{products, tails, count, row, c};
-    for (Index column = 0, ahead = 2 * kSide; column < columns; column += 2 * kSide, ahead += rows_ahead) {
-      const bool tall = height > kSide, wide = columns - column > kSide;
-      const auto kernel = tall ? (wide ? block<true, true> : block<true, false>) : (wide ? block<false, true> : block<false, false>);
-      kernel(strip, column, ahead, min(rows_ahead, 4 * kSide - ahead));
-    }
-  }
-}
+// Or every later context switch saves 8 KB of registers.
+PYFACT_INLINE void release_registers() { _tile_release(); }
 
 }  // namespace pyfact::PYFACT_LEVEL
-
-#endif

@@ -1,7 +1,7 @@
 // Each activation with its slope: one exponential serves both.
 #pragma once
 
-#include "simd.h"
+#include "isa/current.h"
 
 namespace pyfact::PYFACT_LEVEL {
 

@@ -46,15 +46,17 @@ class Projection {
  public:
   explicit Projection(const Side& side)
       : side_(side), packed_(side.count ? packed_size(side.block, side.rank) : 0, factor_count(side)) {
-    for (Index n = 0; n < factor_count(side); ++n)
-      pack_right(transposed(matrix_of(side.factor + n * side.block * side.rank, side.block, side.rank, side.rank)), packed_[n]);
+    for (Index n = 0; n < factor_count(side); ++n) {
+      const Matrix factor = matrix_of(side.factor + n * side.block * side.rank, side.block, side.rank, side.rank);
+      pack_right<F32>(Dense{transposed(factor)}, packed_[n]);
+    }
   }
 
   void apply(const Matrix& wide, const Matrix& narrow) const {
     for (Index a = 0; a < side_.count; ++a)
-      multiply(wide.rows, side_.rank, side_.blocks[a].width, left_of(wide, side_.blocks[a].column),
-               packed_right(packed_[side_.per_block ? a : 0], side_.block, side_.rank),
-               {floats_of(narrow) + a * side_.rank, narrow.row_stride});
+      multiply<F32>(wide.rows, side_.rank, side_.blocks[a].width, left_of(wide, side_.blocks[a].column),
+                    packed_right(packed_[side_.per_block ? a : 0], side_.block, side_.rank),
+                    {floats_of(narrow) + a * side_.rank, narrow.row_stride});
   }
 
  private:
@@ -70,7 +72,7 @@ class Core {
         packed_(!u.core ? 0 : backward ? packed_size(u.up.rank, t_width_) : packed_size(t_width_, u.up.rank), u.up.count) {
     for (Index b = 0; u.core && b < u.up.count; ++b) {
       const Matrix slice = matrix_of(u.core + b * t_width_ * u.up.rank, t_width_, u.up.rank, u.up.rank);
-      pack_right(backward ? slice : transposed(slice), packed_[b]);
+      pack_right<F32>(Dense{backward ? slice : transposed(slice)}, packed_[b]);
     }
   }
 
@@ -78,11 +80,11 @@ class Core {
     const Index rank = update_.up.rank;
     for (Index b = 0; b < update_.up.count; ++b)
       if (backward_)
-        multiply(source.rows, t_width_, rank, left_of(source, b * rank), packed_right(packed_[b], rank, t_width_),
-                 {floats_of(target), target.row_stride, b > 0});
+        multiply<F32>(source.rows, t_width_, rank, left_of(source, b * rank), packed_right(packed_[b], rank, t_width_),
+                      {floats_of(target), target.row_stride, b > 0});
       else
-        multiply(source.rows, rank, t_width_, left_of(source), packed_right(packed_[b], t_width_, rank),
-                 {floats_of(target) + b * rank, target.row_stride});
+        multiply<F32>(source.rows, rank, t_width_, left_of(source), packed_right(packed_[b], t_width_, rank),
+                      {floats_of(target) + b * rank, target.row_stride});
   }
 
  private:
@@ -101,9 +103,9 @@ class OuterSums {
 
   void add(Index thread, Index n, const Matrix& wide, Block block, const Matrix& narrow) const {
     if (!out_) return;
-    multiply(block.width, padded_, wide.rows, {floats_of(wide) + block.column, 1, wide.row_stride},
-             {floats_of(narrow) + n * rank_, narrow.row_stride},
-             {sums_[thread] + (count_ == 1 ? 0 : n) * height_ * padded_, padded_, true});
+    multiply<F32>(block.width, padded_, wide.rows, {floats_of(wide) + block.column, 1, wide.row_stride},
+                  {floats_of(narrow) + n * rank_, narrow.row_stride},
+                  {sums_[thread] + (count_ == 1 ? 0 : n) * height_ * padded_, padded_, true});
   }
 
   void write() const {

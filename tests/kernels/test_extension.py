@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pyfact.backends import processor
 from pyfact.backends.calls import Adaptation, Band, LinearCall, Update
 from pyfact.executor import run
 from tests.oracle import fact_inputs
-from tools.scratch_copy import scratch_copy
+from tools.scratch_copy import ROOT, scratch_copy
 
 # `make gpu` runs without it. Elsewhere a missing extension fails the ops' own tests.
 cpp = pytest.importorskip("pyfact.backends.cpp", exc_type=ImportError)
@@ -49,6 +50,13 @@ def test_the_extension_checks_sizes_itself():
     for name, value in wrong.items():
         with pytest.raises(ValueError, match=f"bad {name}"):
             call(**{name: value})
+
+
+def test_only_the_levels_test_the_instruction_set():
+    particular = re.compile(r"__(AVX|AMX|SSE|x86|aarch|ARM)|\b_mm\d*_|\b_tile_|__builtin_cpu_")
+    sources = [*ROOT.glob("csrc/**/*.h"), *ROOT.glob("csrc/**/*.cpp")]
+    folders = {source.relative_to(ROOT).parts[1] for source in sources if particular.search(source.read_text())}
+    assert folders == {"isa"}
 
 
 def build_and_run(copy, arguments, **env):

@@ -68,3 +68,13 @@ def test_cpp_sums_do_not_depend_on_the_threads(threads):
     several = product(backend, a, b, torch.float32)
     torch.set_num_threads(1)
     assert torch.equal(several, product(backend, a, b, torch.float32))
+
+
+@pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
+def test_left_operands_that_start_at_one_address_are_told_apart(backend):
+    device_for(backend)
+    a = random(20, 20).half()
+    b = random(20, 30).half()
+    products = [cpp.Product(a, b), cpp.Product(a.T, b)]
+    actual = cpp.Cpp(backend.removeprefix("cpp:")).gemm(torch.empty(20, 30), products, torch.float16)
+    assert_near(actual, (a.double() + a.double().T) @ b.double(), TOLERANCE[torch.float32])

@@ -1,20 +1,9 @@
-// One vector type for every SIMD level; the build sets PYFACT_LEVEL and PYFACT_LANES.
-// Kernels use no standard-library templates: the linker could share an AVX copy of one with the portable path.
+// Vectors of PYFACT_LANES lanes, and what needs no particular instruction.
 #pragma once
 
 #include <cstring>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include "operands.h"
-
-#if defined(__AVX512F__) && PYFACT_LANES == 16
-#define PYFACT_AVX512
-#elif defined(__AVX2__) && PYFACT_LANES == 8
-#define PYFACT_AVX2
-#endif
 
 #define PYFACT_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; ++index)
 
@@ -25,6 +14,8 @@ constexpr Index kLanes = PYFACT_LANES;
 using Vec = float __attribute__((vector_size(4 * PYFACT_LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * PYFACT_LANES)));
 using Ints = std::int32_t __attribute__((vector_size(4 * PYFACT_LANES)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * PYFACT_LANES)));
+using Flags = std::uint8_t __attribute__((vector_size(PYFACT_LANES)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -74,40 +65,6 @@ PYFACT_INLINE void store_bytes(void* p, Vector v, Index bytes) {
   }
 }
 
-// Lanes past `n` read as zero and are not written.
-PYFACT_INLINE Vec load(const float* p, Index n = kLanes) {
-#ifdef PYFACT_AVX512
-  return n < kLanes ? _mm512_maskz_loadu_ps((1u << n) - 1, p) : _mm512_loadu_ps(p);
-#else
-  return load_bytes<Vec>(p, n * sizeof(float));
-#endif
-}
-
-PYFACT_INLINE void store(float* p, Vec v, Index n = kLanes) {
-#ifdef PYFACT_AVX512
-  n < kLanes ? _mm512_mask_storeu_ps(p, (1u << n) - 1, v) : _mm512_storeu_ps(p, v);
-#else
-  store_bytes(p, v, n * sizeof(float));
-#endif
-}
-
-// A store that bypasses the caches, where the CPU has one. `p` must be aligned to a vector; finish with `drain`.
-PYFACT_INLINE void stream(float* p, Vec v) {
-#if defined(PYFACT_AVX512)
-  _mm512_stream_ps(p, v);
-#elif defined(PYFACT_AVX2)
-  _mm256_stream_ps(p, v);
-#else
-  store(p, v);
-#endif
-}
-
-PYFACT_INLINE void drain() {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
-}
-
 // Calls body(offset, lanes) along a row. The full vectors get a constant count, so their code has no tail.
 template <class Body>
 PYFACT_INLINE void for_vectors(Index n, Body body) {
@@ -153,8 +110,9 @@ PYFACT_INLINE void transpose(Vec (&square)[kLanes]) {
 
 PYFACT_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-PYFACT_INLINE float sum(Vec v) {
-  PYFACT_EACH(round, kHalvings) v = zip<false>(v, v) + zip<true>(v, v);
+template <class Vector>
+PYFACT_INLINE auto sum(Vector v) {
+  PYFACT_EACH(round, kHalvings) v = (Vector)zip<false>((Vec)v, (Vec)v) + (Vector)zip<true>((Vec)v, (Vec)v);
   return v[0];
 }
 
