@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from pyfact.train.results.scores import Evaluation
 from pyfact.train.run.loop import best_epoch
 from pyfact.train.tasks.feed import Feed
 from pyfact.train.tasks.task import Criterion, PredictionForm, Task
+from tests.oracle import ROOT
 from tests.train.conftest import divided, metrics_of, write_table
 
 
@@ -107,17 +109,17 @@ def test_a_criterion_may_be_lowest_at_its_best():
     assert best_epoch(task, [{"epoch": epoch, "surprise": value} for epoch, value in enumerate((3, 1, 2), 1)]) == 2
 
 
-def test_neither_modules_nor_folders_import_in_a_circle():
-    root = Path(pyfact.train.__file__).parent
-    modules, folders = graphlib.TopologicalSorter(), graphlib.TopologicalSorter()
+def test_imports_follow_the_manuals_order_of_folders_and_make_no_circle():
+    manual = (ROOT / "docs/commands.md").read_text().partition("| folder | holds |")[2]
+    folders = re.findall(r"^\| `(\w+)`", manual, re.M)
+    level = {name: index for index, name in enumerate(folders, 1)}
+    root, modules = Path(pyfact.train.__file__).parent, graphlib.TopologicalSorter()
+    assert set(folders) == {file.parent.name for file in root.glob("*/__init__.py")}
     for file in root.rglob("*.py"):
         name = file.relative_to(root).with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and 0 < node.level <= len(name):
                 imported = (*name[: -node.level], *node.module.split("."))
+                assert level.get(imported[0], 0) <= level.get(name[0], 0), f"{file} imports {imported}"
                 modules.add(tuple(part for part in name if part != "__init__"), imported)
-                if imported[0] != name[0]:
-                    folders.add(name[0], imported[0])
-    modules.prepare()
-    order = list(folders.static_order())
-    assert order.index("data") < order.index("tasks") < order.index("run") < order.index("commands")
+    modules.prepare()  # raises for a circle

@@ -10,6 +10,11 @@ from .examples import Item, Listed, Splits, grouped
 
 HELD_OUT = 0.2
 _HELD_BELOW = int(HELD_OUT * 256**DIGEST_BYTES).to_bytes(DIGEST_BYTES)
+_REASONS = {  # for which a split loses examples
+    "train": "training example(s) that are held out",
+    "val": "validation example(s) that are trained or tested on",
+    "test": "example(s) to score that are trained on",
+}
 
 
 class Overlap(NamedTuple):
@@ -99,9 +104,9 @@ class Holdout:
             data = replace(data, val=self._without(data.val, trained_on.digests | self._digests(scored)), test=scored)
         else:
             data = replace(data, val=scored)
-        for split, reason in (("train", "held out"), ("val", "trained or tested on"), ("test", "trained on")):
+        for split, reason in _REASONS.items():
             if count := len(getattr(given, split)) - len(getattr(data, split)):
-                note(f"left out {count:,} {split} example(s) that are {reason}, themselves or as copies")
+                note(f"left out {count:,} {reason}, themselves or as copies")
         return data, overlap
 
     def whole(self, data: Splits) -> Overlap:
