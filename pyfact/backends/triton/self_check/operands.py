@@ -20,8 +20,8 @@ Arguments = Mapping[str, Any]  # of one of a back end's methods, by name
 
 # [..., width], with a row for each token
 BY_ROW = {"x", "y", "out", "dy", "residual", "addend", "noise", "keep", "t", "h", "stats", "hidden", "pre"}
-# [samples, tokens, ...]
-BY_TOKEN = {"frames", "keys", "mask", "dout", "dweights", "pfa_backward.weights"}
+# [clips, frames, ...]
+BY_FRAME = {"frames", "keys", "mask", "dout", "dweights", "pfa_backward.weights"}
 
 
 class Size(NamedTuple):
@@ -84,6 +84,7 @@ class _DrawnMix:
 
 
 class _Drawing:
+    MOST_FRAMES = 19  # more than a tile of them, and each is large
     HEAD_WIDTH = 40  # holds the widest of the drawn adapters
 
     def __init__(self, arguments: Arguments, size: Size | None, generator: torch.Generator) -> None:
@@ -112,8 +113,8 @@ class _Drawing:
         samples, tokens = self.size
         if _is_in(name, BY_ROW):
             return (samples, tokens, real.shape[-1]) if real.dim() > 2 else (samples * tokens, real.shape[-1])
-        if _is_in(name, BY_TOKEN):
-            return samples, tokens, *real.shape[2:]
+        if _is_in(name, BY_FRAME):
+            return samples, min(tokens, self.MOST_FRAMES), *real.shape[2:]
         if name == "Scaling.sample_gain":
             return (samples if any(tensor.dim() > 2 for tensor in _activations(self.arguments)) else samples * tokens,)
         if name in ("PfaCall.text", "sum_terms.groups"):
@@ -124,7 +125,7 @@ class _Drawing:
         """Such that each term of a result is of about the same size."""
         if name == "PfaCall.text":
             return shape[-1] ** -0.5
-        if len(shape) < 2 or _is_in(name, BY_ROW | BY_TOKEN):
+        if len(shape) < 2 or _is_in(name, BY_ROW | BY_FRAME):
             return 1.0
         return max(math.prod(shape[-2:]), 1) ** -0.25
 
