@@ -2,16 +2,18 @@
 
 from . import nn, ops, reference
 from ._version import __version__
+from .adapting import apply
 from .backends import BackendUnavailable, use_backend
-from .checkpoints.adapter import load_adapter, save_adapter
 from .checkpoints.authors import import_checkpoint
-from .checkpoints.format import AdapterError
+from .checkpoints.loading import load_adapter
 from .checkpoints.lora import export_lora
+from .checkpoints.saving import save_adapter
+from .checkpoints.stored import AdapterError
 from .config import FacTConfig, UniAdapterConfig
 from .models.explain import explain
 from .models.family import Family, register_family
 from .models.layouts import PreNorm
-from .models.lifecycle import apply, disable_adapter, remove_adapter
+from .models.lifecycle import disable_adapter, remove_adapter
 from .models.merging import merge
 from .models.video import VideoBlip, VideoOutput
 from .pool import AdapterPool, MixError

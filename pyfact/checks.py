@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .numerics import HALVES
+
 MAX_RANK = 128
 MAX_BOTTLENECK = 1024
 MAX_FRAMES = 1024
 ADAPTER_ACTIVATIONS = ("relu", "gelu")
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*_HALVES, torch.float32, torch.float64)
+_FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
 def check_tensors(**tensors: Tensor | None) -> None:
@@ -86,6 +87,6 @@ def compute_dtype(
     for name, tensor in {**same, **factors}.items():
         if tensor is None or tensor.dtype == x.dtype or (cast is not None and tensor.dtype != torch.float64):
             continue
-        if not (name in factors and x.dtype in _HALVES and tensor.dtype == torch.float32):
+        if not (name in factors and x.dtype in HALVES and tensor.dtype == torch.float32):
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {lead} has {x.dtype}")
     return x.dtype if cast is None else cast

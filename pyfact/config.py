@@ -75,6 +75,11 @@ class FacTConfig:
             checks.check_choice("each of roles", role, ROLES)
 
     @property
+    def op(self) -> str:
+        """The public op whose back end its layers take."""
+        return f"{self.format}_linear"
+
+    @property
     def ranks(self) -> tuple[int, ...]:
         return self.rank if isinstance(self.rank, tuple) else (self.rank,) * FORMATS[self.format].rank_count  # type: ignore[return-value]
 
@@ -113,6 +118,10 @@ class UniAdapterConfig:
         checks.check_choice("activation", self.activation, checks.ADAPTER_ACTIVATIONS)
         _check_flags(self, "share", "query_residual", "bias", "input_norm", "cross_norm")
         object.__setattr__(self, "head", _names("head", self.head))
+
+    @property
+    def op(self) -> str:
+        return "uniadapter"
 
 
 Config = FacTConfig | UniAdapterConfig

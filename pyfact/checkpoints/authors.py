@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..config import FacTConfig, UniAdapterConfig
-from ..models.family import FIRST_RULES, find_blocks
+from ..models.family import find_blocks
 from ..models.head_search import find_heads
 from ..models.holder import find_holder, unwrap
 from ..models.lifecycle import Model
-from .adapter import install
-from .format import AdapterError, Stored
+from .loading import install
+from .migrate import Unplaced
+from .stored import AdapterError, Stored
 
 _ATTENTION = {"q": "attn.q", "k": "attn.k", "v": "attn.v", "o": "attn.proj"}
 _ADAPTER_PARTS = {
@@ -53,10 +54,10 @@ def _fact(state: dict[str, Tensor], model: nn.Module, scale: float) -> Stored:
         cores["up"] = state.pop(f"blocks.{layer}.mlp.fc1_FacTs.weight").unflatten(0, (-1, 1, rank)).mT
         cores["down"] = state.pop(f"blocks.{layer}.mlp.fc2_FacTs.weight").T.unflatten(0, (1, -1, rank))
         tensors |= {f"vision.layer{layer}.{role}.core": core for role, core in cores.items()}
-    head = next(iter(find_heads(model, find_blocks(model, FIRST_RULES), None, FIRST_RULES)), "head")
+    head = next(iter(find_heads(model, find_blocks(model))), "head")
     tensors |= {f"head.{head}.{part}": state.pop(f"head.{part}") for part in ("weight", "bias")}
     # The authors' layers drop 0.1 in rank space while they train. Any key left over is reported as spare.
-    return Stored(FacTConfig("tt", rank, scale, dropout=0.1), tensors | state)
+    return Unplaced(FacTConfig("tt", rank, scale, dropout=0.1), tensors | state)
 
 
 def _uniadapter(state: dict[str, Tensor], model: nn.Module, scale: float) -> Stored:
@@ -77,7 +78,7 @@ def _uniadapter(state: dict[str, Tensor], model: nn.Module, scale: float) -> Sto
     tensors |= {f"head.{name}.{part}": state[f"{name}.{part}"] for name in heads for part in ("weight", "bias")}
     bottleneck = len(state["adapters.0.down_proj.weight"])
     extras = {"bias": True, "input_norm": True, "cross_norm": True}
-    return Stored(UniAdapterConfig(bottleneck, scale, kv_rank=kv_rank, head=heads, **extras), tensors)  # type: ignore[arg-type]
+    return Unplaced(UniAdapterConfig(bottleneck, scale, kv_rank=kv_rank, head=heads, **extras), tensors)  # type: ignore[arg-type]
 
 
 def _read(file: str | os.PathLike[str]) -> dict[str, Tensor]:

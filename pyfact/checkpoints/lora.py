@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -13,19 +14,21 @@ from torch import Tensor, nn
 
 from ..formats import as_pair
 from ..models import heads as head_tools
-from ..models.holder import Holder
-from ..models.lifecycle import current_heads
+from ..models.holder import unwrap
 from ..models.merging import foldable
 from ..models.readers import readings_in
+from ..models.state.tensors import is_within
 from ..nn import quantised
 from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, like_weight, shape_of, stored_weight, weight_of
-from .adapter import Others
+from ..wording import some
 from .files import filling
-from .fitting import base_name, some
 from .peft_folder import DESCRIPTION, PREFIX
+from .saving import kept_paths
+from .stored import base_name
 
 Pair = tuple[Tensor, Tensor]  # (B, A), whose product is the update
+Bindings = Mapping[nn.Module, Binding]
 
 _WAY_OUT = "pyfact.merge and pyfact.save_adapter keep everything"
 
@@ -49,32 +52,32 @@ def _padded(pair: Pair, rank: int) -> Pair:
     return F.pad(pair[0], (0, missing)), F.pad(pair[1], (0, 0, 0, missing))
 
 
-def _pairs(layers: Mapping[str, nn.Module], holder: Holder) -> tuple[dict[str, Pair], list[str]]:
+def _pairs(layers: Mapping[str, nn.Module], bindings: Bindings) -> tuple[dict[str, Pair], list[str]]:
     """By PEFT's keys, and the modules that it is to wrap. All have one rank: llama.cpp reads only one alpha."""
-    pairs = {path: _pair(holder.bindings.get(layer), layer) for path, layer in layers.items()}
+    pairs = {path: _pair(bindings.get(layer), layer) for path, layer in layers.items()}
     targets = list(pairs)
     for path, layer in layers.items():
         if isinstance(layer, nn.MultiheadAttention):  # PEFT adapts it as a whole, with both its projections
             output = f"{path}.out_proj"
-            pairs[f"{path}.base_layer.out_proj"] = pairs.pop(output, None) or _pair(None, layer.out_proj)
+            pairs[f"{path}.base_layer.out_proj"] = pairs.pop(output) if output in pairs else _pair(None, layer.out_proj)
             targets = [target for target in targets if target != output]
     rank = max(len(right) for _, right in pairs.values())
     return {path: _padded(pair, rank) for path, pair in pairs.items()}, targets
 
 
-def _merged_where_read(root: nn.Module, holder: Holder, layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+def _merged_where_read(root: nn.Module, bindings: Bindings, layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     """PEFT adds an update only when a layer is called. So one whose parent may read its weight goes whole."""
     merged = {}
     for path, reading in readings_in(root, layers).items():
         layer = layers[path]
-        if not (reading.is_named and reading.readers and layer in holder.bindings):
+        if not (reading.is_named and reading.readers and layer in bindings):
             continue
         if isinstance(layer, nn.MultiheadAttention) or quantised.bits_of(stored_weight(layer)):
             raise ValueError(
                 f"cannot export as LoRA: PEFT would skip the update of {path}, whose parent reads its weight; "
                 "pyfact.save_adapter keeps it"
             )
-        weight = holder.bindings[layer].merged(weight_of(layer))
+        weight = bindings[layer].merged(weight_of(layer))
         merged[f"{path}.weight"] = weight.T if is_conv1d(layer) else weight
     return merged
 
@@ -85,19 +88,6 @@ def _wrappable(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield from _wrappable(f"{path}.{name}", child)
     else:
         yield path, module
-
-
-def _by_path(heads: head_tools.Heads) -> dict[str, Tensor]:
-    return {path + key: tensor for path, head in heads.items() for key, tensor in head_tools.tensors_of(head).items()}
-
-
-def _trained(root: nn.Module, holder: Holder) -> dict[str, head_tools.Head]:
-    """By path, whatever has trained or changed beside the factors."""
-    others = Others.of(root, holder)
-    heads = holder.resting_heads or current_heads(root, holder)
-    trained = {holder.head_paths[name]: head for name, head in heads.items()}
-    paths = (*others.trainable, *others.buffers, *others.frozen)
-    return trained | head_tools.heads_at(root, {path: path for path in paths})
 
 
 def _with_ties(root: nn.Module, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -115,7 +105,7 @@ def _modules_to_save(
     root: nn.Module, trained: head_tools.Heads, wrapped: Mapping[str, nn.Module]
 ) -> dict[str, dict[str, Tensor]]:
     """PEFT saves whole modules only, and none that holds a pair. Gives the state of each, by its path."""
-    values = _with_ties(root, _by_path(trained))
+    values = _with_ties(root, head_tools.tensors_by_path(trained))
     heads = {path: head for path, head in trained.items() if isinstance(head, nn.Module)}
     modules = {place: module for path, head in heads.items() for place, module in _wrappable(path, head)}
     for path in [path for path in values if not _is_inside(path, modules)]:
@@ -138,7 +128,8 @@ def _modules_to_save(
 def _receiver(root: nn.Module) -> tuple[str, nn.Module]:
     """The module that will load the folder, and what comes before its paths. Sentence Transformers passes it inward."""
     inner = getattr(root, "transformers_model", None)
-    return next(((f"{path}.", module) for path, module in root.named_modules() if path and module is inner), ("", root))
+    paths = {module: path for path, module in root.named_modules() if path}
+    return (f"{paths[inner]}.", inner) if isinstance(inner, nn.Module) and inner in paths else ("", root)
 
 
 def _check_writable(tensors: Mapping[str, Tensor], prefix: str) -> None:
@@ -153,23 +144,45 @@ def _check_writable(tensors: Mapping[str, Tensor], prefix: str) -> None:
         raise ValueError(f"cannot export as LoRA: {some(broken)} holds NaN or infinity")
 
 
-@torch.no_grad()
 def export_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the adapter, its head and whatever else trains as a PEFT LoRA folder, or raises and writes nothing.
 
     It names modules as the installed transformers does, so load it under the same version.
     """
-    root, holder = foldable(model, "export as LoRA")
+    export_onto(model, Path(folder).expanduser(), {})
+
+
+@torch.no_grad()
+def export_onto(model: nn.Module, folder: Path, backbone: Mapping[str, Tensor]) -> None:
+    """`backbone` is the state that the folder will be loaded onto, where that is not the model's checkpoint."""
+    adapted = foldable(model, "export as LoRA")
+    with ExitStack() as stack:
+        for root, holder in adapted.values():
+            stack.enter_context(holder.originals.trained_in_place(root))
+        bindings = {layer: binding for _, holder in adapted.values() for layer, binding in holder.bindings.items()}
+        paths = kept_paths(unwrap(model))
+        # A wrapper that adds nothing, such as VideoBlip, is left out.
+        place = next(iter(adapted))
+        place = place if len(adapted) == 1 and all(is_within(path, place) for path in paths) else ""
+        root = unwrap(model).get_submodule(place)
+        paths = [path.removeprefix(f"{place}.") for path in paths]
+        trained = head_tools.heads_at(root, {path: path for path in paths})
+        tensors = {path: own for path, own in trained.items() if isinstance(own, Tensor) and path in backbone}
+        given = [path for path, tensor in tensors.items() if tensor.equal(backbone[path])]
+        _export(root, bindings, {path: head for path, head in trained.items() if path not in given}, folder)
+
+
+def _export(root: nn.Module, bindings: Bindings, trained: dict[str, head_tools.Head], folder: Path) -> None:
     layers = {path: layer for path, layer in root.named_modules() if "binding" in vars(layer)}
-    merged = _merged_where_read(root, holder, layers)
+    merged = _merged_where_read(root, bindings, layers)
     wrapped = {path: layer for path, layer in layers.items() if f"{path}.weight" not in merged}
     if not wrapped:
         raise ValueError(
             f"cannot export as LoRA: PEFT would skip every update, since the parents of {some(list(layers))} read "
             f"their weights; {_WAY_OUT}"
         )
-    pairs, targets = _pairs(wrapped, holder)
-    states = _modules_to_save(root, _trained(root, holder) | merged, wrapped)
+    pairs, targets = _pairs(wrapped, bindings)
+    states = _modules_to_save(root, trained | merged, wrapped)
     tensors = {
         f"{path}.lora_{side}.weight": t for path, pair in pairs.items() for side, t in zip("BA", pair, strict=True)
     }
@@ -190,7 +203,7 @@ def export_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         "fan_in_fan_out": all(map(is_conv1d, wrapped.values())),
     }
     named = {PREFIX + key.removeprefix(prefix): t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
-    with filling(Path(folder).expanduser()) as draft:
+    with filling(folder) as draft:
         save_file(named, draft / "adapter_model.safetensors", {"format": "pt"})
         (draft / DESCRIPTION).write_text(json.dumps(config, indent=2) + "\n")
         shutil.copymode(draft / DESCRIPTION, draft / "adapter_model.safetensors")

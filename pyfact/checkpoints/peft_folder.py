@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from .. import checks
 from ..config import FacTConfig
 from ..formats import FORMATS
-from ..models.fact_placement import OUTSIDE, key_of
-from ..models.family import RULES, Block, module_at
-from ..models.holder import Coverage
+from ..models.family import Block, module_at
+from ..models.methods.fact_choice import placement_outside, placements_of
 from ..nn.frozen import is_linear
-from .format import AdapterError, Stored, read_description
+from .fields import read_description
+from .stored import AdapterError, Kept, Stored
 
 DESCRIPTION = "adapter_config.json"
 PREFIX = "base_model.model."
@@ -61,7 +61,6 @@ def _check_options(config: Mapping[str, object]) -> None:
 class PeftFolder:
     config: dict[str, object]
     tensors: dict[str, Tensor]  # by path from the model
-    rules = RULES
 
     def _setting(self, name: str, pattern: str, path: str) -> float:
         """A pattern matches the end of a module's path, and the first one counts."""
@@ -106,16 +105,29 @@ class PeftFolder:
             b.double() * self._scale(target, rank) * (2 if inner and self._doubles_attention_output() else 1),
         )
 
-    def _head_of(self, key: str) -> str:
-        """The module that was saved whole, or else the tensor itself, such as a bias."""
-        saved, steps = self.config.get("modules_to_save") or [], key.split(".")
+    def _module_of(self, key: str) -> str | None:
+        """The module that was trained whole, if this tensor is part of one."""
+        saved = self.config.get("modules_to_save") or []
         endings = (*map(str, saved), *_TASK_HEADS) if isinstance(saved, list) else _TASK_HEADS
+        steps = key.split(".")
         owners = [".".join(steps[:depth]) for depth in range(1, len(steps))]
-        return next((owner for owner in owners if owner.endswith(endings)), key)
+        return next((owner for owner in owners if owner.endswith(endings)), None)
+
+    def _add_rest(self, stored: Stored, rest: Mapping[str, Tensor]) -> None:
+        """PEFT trains a copy of each saved module. Any other tensor it writes in place, and trains only if a bias."""
+        kept: dict[str, Kept] = {}
+        for key, tensor in rest.items():
+            path = key.replace(".base_layer", "")
+            module = None if "base_layer" in key else self._module_of(path)
+            stored.tensors[f"head.{path}"] = tensor
+            kept[module or path] = Kept(module or path, module or path, is_head=bool(module), is_tied=not module)
+            if module is None and not (path.endswith("bias") and self.config.get("bias", "none") != "none"):
+                stored.frozen.append(f"head.{path}")
+        stored.kept = list(kept.values())
 
     def _stored(self, model: nn.Module, blocks: Sequence[Block]) -> Stored:
-        keys = {
-            block.module.get_submodule(linear.path): key_of(block, linear.name)
+        in_blocks = {
+            block.module.get_submodule(linear.path): next(placements_of(block, linear, [linear.whole]))
             for block in reversed(blocks)
             for linear in block.linears
         }
@@ -127,19 +139,20 @@ class PeftFolder:
             raise ValueError("it holds no lora_A and lora_B")
         rank = int(self._setting("r", "rank_pattern", ""))
         checks.check_count("r", rank, FORMATS["lora"].max_rank)
-        scale, tensors, ranks = self._scale("", rank) or 1.0, {}, {}
+        scale = self._scale("", rank) or 1.0
+        stored = Stored(FacTConfig("lora", rank, scale, self.config.get("lora_dropout") or 0.0), {})  # type: ignore[arg-type]
+        placements = {}
         for path in paths:
             layer, a, b = self._pair(model, path)
-            key = keys.get(layer, f"{OUTSIDE}.{path.replace('.base_layer', '')}")
-            tensors[f"{key}.a"], tensors[f"{key}.b"], ranks[key] = a, b / scale, len(a)
-        heads: dict[str, None] = {}
-        for key, tensor in rest.items():
-            own = key.replace(".base_layer", "")
-            heads[own if "base_layer" in key else self._head_of(own)], tensors[f"head.{own}"] = None, tensor
-        config = FacTConfig("lora", rank, scale, self.config.get("lora_dropout") or 0.0, head=list(heads))  # type: ignore[arg-type]
-        return Stored(config, tensors, Coverage(ranks=ranks, unties=True))
+            placement = in_blocks.get(layer) or placement_outside(path.replace(".base_layer", ""), layer)
+            placements[layer] = placement._replace(rank=len(a))
+            stored.tensors[f"{placement.key}.a"] = a
+            stored.tensors[f"{placement.key}.b"] = b / scale
+        stored.placements = [placements[layer] for layer in model.modules() if layer in placements]
+        self._add_rest(stored, rest)
+        return stored
 
-    def as_stored(self, model: nn.Module, blocks: Sequence[Block]) -> Stored:
+    def for_model(self, model: nn.Module, blocks: Sequence[Block], check_base: bool) -> Stored:
         try:
             return self._stored(model, blocks)
         except (TypeError, re.error) as error:

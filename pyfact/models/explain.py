@@ -77,7 +77,7 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
     """
     model, (root, holder) = unwrap(model), require_holder(model)
     blocks, buffers = (
-        find_blocks(model, holder.coverage.rules),
+        find_blocks(model),
         [(buffer, buffer.clone()) for buffer in model.buffers()],
     )
     kwargs = {

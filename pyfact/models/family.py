@@ -18,10 +18,6 @@ from .discovery.twins import is_twin
 from .layouts import Decoder, OwnAttention, PreNorm
 from .segments import Linear, cut_linears
 
-# How blocks, linears and heads are found. An adapter is loaded by the rules that placed it.
-FIRST_RULES = 1  # the families' linears only, fused ones in equal parts, and the heads that the families name
-RULES = 2
-
 
 @dataclass(frozen=True)
 class Family:
@@ -101,6 +97,8 @@ class Block(NamedTuple):
         return isinstance(self.family, Discovered)
 
 
+LIBRARIES = ("transformers", "timm", "torchvision", "diffusers")
+
 FAMILIES: list[Family] = []
 USER_FAMILIES: list[Family] = []
 
@@ -118,6 +116,11 @@ def class_name(cls: type) -> str:
 
 def package_of(module: nn.Module) -> str:
     return type(module).__module__.partition(".")[0]
+
+
+def is_library_model(module: nn.Module) -> bool:
+    """Whether it comes from a library of pretrained models, so that a checkpoint gives its tensors."""
+    return any(cls.__module__.partition(".")[0] in LIBRARIES for cls in type(module).__mro__)
 
 
 def find(module: object, path: str) -> object:
@@ -156,8 +159,8 @@ def _layout_of_twin(module: nn.Module, roles: Mapping[str, Roles]) -> PreNorm | 
 class _Numbering:
     """Numbers the blocks of each tower. A new stage starts wherever the width changes."""
 
-    def __init__(self, model: nn.Module, rules: int) -> None:
-        self.model, self.rules = model, rules
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.blocks: list[Block] = []
         self.last: dict[str, Block] = {}
 
@@ -170,7 +173,7 @@ class _Numbering:
             kind = type(module.get_submodule(others[0])).__name__
             raise ValueError(f"{path}.{others[0]} is a {kind}, not an nn.Linear")
         given = {place: widths for place, widths in family.linears.items() if isinstance(widths, Mapping)}
-        linears = cut_linears(module, roles, given, isinstance(family, Discovered), self.rules == FIRST_RULES)
+        linears = cut_linears(module, roles, given, isinstance(family, Discovered))
         before, width = self.last.get(tower), shape_of(module.get_submodule(linears[0].path))[1]
         stage, layer = (0, 0) if before is None else (before.stage + (before.width != width), before.layer + 1)
         self.last[tower] = Block(module, path, family, tower, stage, layer, width, self.ancestors(path), linears)
@@ -180,7 +183,7 @@ class _Numbering:
         names = [cls.__name__ for ancestor in self.ancestors(path) for cls in type(ancestor).__mro__]
         towers = [tower for prefix, tower in family.towers.items() if any(name.startswith(prefix) for name in names)]
         roles = {place: family.roles_of(place) for place in family.linears if module_at(module, place) is not None}
-        if self.rules != FIRST_RULES and family not in USER_FAMILIES:
+        if family not in USER_FAMILIES:
             roles |= {place: () for place, _, _ in linears_in(module) if place not in roles}
         self.add(module, path, family, towers[0] if towers else family.tower, roles)
 
@@ -195,17 +198,17 @@ class _Numbering:
         self.add(module, path, family, tower, roles)
 
 
-def find_blocks(model: nn.Module, rules: int = RULES) -> list[Block]:
-    """The blocks of known families come first, so that they keep their numbers under either rules."""
+def find_blocks(model: nn.Module) -> list[Block]:
+    """The blocks of known families come first, so that what the search finds does not renumber them."""
     by_class: dict[str, list[Family]] = {}
     for known in (*USER_FAMILIES, *FAMILIES):
         by_class.setdefault(known.block_name, []).append(known)
-    numbering = _Numbering(model, rules)
+    numbering = _Numbering(model)
     for path, module in model.named_modules():
         if family := _family_of(module, path, by_class):
             numbering.add_known(module, path, family)
     described = {block.module for block in numbering.blocks}
-    if rules != FIRST_RULES and model not in described:
+    if model not in described:
         for found in unknown_blocks(model, described):
             numbering.add_unknown(found.module, found.path)
     if not numbering.blocks:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..nn import quantised
 from ..nn.frozen import is_conv1d, stored_weight
 from .family import Block
+from .state.tensors import HOLDER, whole
 
 SAMPLES = 8
 CAST_TOLERANCE = 2**-7  # of each entry: two roundings to bf16
@@ -25,6 +26,7 @@ class Source(NamedTuple):
     path: str
     is_in_block: bool
     tensor_id: int
+    is_by_role: bool = False
 
 
 class Fingerprint(NamedTuple):
@@ -43,8 +45,12 @@ class Fingerprint(NamedTuple):
         return Fingerprint(self.records[kept], [self.sources[index] for index in kept])
 
     def differences(self, other: "Fingerprint") -> list[Source]:
-        """Among the parameters that both have. One that was renamed or resized is not compared."""
+        """Among the parameters that both have. A role counts only where a library has renamed the path."""
         _, mine, theirs = np.intersect1d(self.records["key"], other.records["key"], return_indices=True)
+        by_path = {self.sources[index].path for index in mine if not self.sources[index].is_by_role}
+        counts = [not (self.sources[index].is_by_role and self.sources[index].path in by_path) for index in mine]
+        mine = mine[np.array(counts, bool)]
+        theirs = theirs[np.array(counts, bool)]
         a, b = _values(self.records[mine]), _values(other.records[theirs])
         bits = np.minimum(self.records["bits"][mine], other.records["bits"][theirs])
         differs = (np.abs(a - b) > CAST_TOLERANCE * np.maximum(np.abs(a), np.abs(b)) + 1e-7).any(1)
@@ -53,14 +59,15 @@ class Fingerprint(NamedTuple):
             differs[own] = np.linalg.norm(a[own] - b[own]) > tolerance * np.linalg.norm(a[own])
         return [self.sources[index] for index in sorted(mine[differs])]
 
+    def resized_since(self, earlier: "Fingerprint") -> list[Source]:
+        keys = set(earlier.records["key"])
+        paths = {source.path for source in earlier.sources}
+        pairs = zip(self.sources, self.records["key"], strict=True)
+        return [source for source, key in pairs if key not in keys and source.path in paths and not source.is_by_role]
+
 
 def _values(records: np.ndarray) -> np.ndarray:
     return np.nan_to_num((records["values"].astype(np.int32) << 16).view(np.float32).astype(np.float64))
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Gathers a tensor that FSDP has sharded."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
 @functools.lru_cache(256)
@@ -70,13 +77,13 @@ def _positions(count: int) -> Tensor:
 
 
 def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, Source, int | None, Tensor]]:
-    """A block's linear is named by its role, as in an adapter's keys. Any other parameter is named by its path."""
+    """Each parameter is named by its path, and a block's linear also by its role, as in an adapter's keys."""
     linears = {block.module.get_submodule(linear.path): (block, linear) for block in blocks for linear in block.linears}
     # Dequantising takes time, so only each tower's first and last block are looked at.
     ends = {block.module for order in (blocks, blocks[::-1]) for block in {b.tower: b for b in order}.values()}
     inside = {module for block in blocks for module in block.module.modules()}
     for path, module in model.named_modules():
-        if path.partition(".")[0] == "pyfact":
+        if HOLDER in path.split("."):
             continue
         for name, parameter in module.named_parameters(recurse=False):
             source, bits = (
@@ -91,10 +98,15 @@ def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, S
             tensor = whole(quantised.dequantised(module, parameter))
             if block is None or linear is None or parameter is not stored_weight(module):
                 yield source.path, source, bits, tensor
+                if isinstance(module, nn.Embedding):  # where added tokens are
+                    yield f"{source.path}[-1]/{len(tensor)}", source, bits, tensor[-1]
                 continue
-            rows, start = tensor.T if is_conv1d(module) and not bits else tensor, 0
+            rows = tensor.T if is_conv1d(module) and not bits else tensor
+            yield source.path, source, bits, rows
+            start = 0
             for segment in linear.segments:
-                yield f"{block.tower}.{block.layer}.{segment.name}", source, bits, rows[start : start + segment.width]
+                name = f"{block.tower}.{block.layer}.{segment.name}"
+                yield name, source._replace(is_by_role=True), bits, rows[start : start + segment.width]
                 start += segment.width
 
 

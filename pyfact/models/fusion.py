@@ -39,7 +39,7 @@ def anchor_gradients(holder: Holder, blocks: Sequence[Block]) -> None:
     """Readies the model for activation checkpoints, whoever makes them."""
     holder.hooks += place_anchors(blocks, [block for block in blocks if block.module in holder.adapted_blocks])
     model = blocks[0].ancestors[0]
-    heads = [*(module_at(model, path) for path in holder.head_paths.values()), *holder.original_heads.values()]
+    heads = [*(module_at(model, path) for path in holder.head_paths.values()), *holder.originals.heads.values()]
     for module in [model, *heads] if heads else ():
         if isinstance(module, nn.Module):
             holder.hooks.append(module.register_forward_pre_hook(holder.switch.refuse_other_state))

@@ -1,31 +1,54 @@
 """Hooks and settings on an adapted model, for what would otherwise go wrong in silence or trip DDP."""
 
-import functools
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..nn import quantised
-from .family import Block
+from .family import find_blocks
+from .fingerprint import fingerprint_of
 from .holder import Holder
+from .state.tensors import is_sharded, parameters_by_path
 
 
-def _refuse_adapter_names(model: nn.Module, args: object, kwargs: dict[str, object]) -> None:
-    if kwargs.get("adapter_names") is not None:
-        raise ValueError("adapter_names is for a pyfact.AdapterPool; this model has one adapter, which serves all rows")
+def notice_training(model: nn.Module, holder: Holder) -> None:
+    """Keeps the original of whatever has been unfrozen, and makes it fp32, before an optimiser can change it."""
+    parameters = holder.masters.unheld(model) if holder.switch.latest else []
+    if parameters and not is_sharded(model):
+        new = {parameter for parameter in parameters if parameter.requires_grad} - holder.originals.covered(model)
+        holder.originals.keep(model, [path for path, p in parameters_by_path(model).items() if p in new])
+        holder.masters.hold(model, parameters)
 
 
-def _save_pretrained(model: nn.Module, *args: object, **kwargs: object) -> object:
-    warnings.warn(
-        "from_pretrained will drop the adapter from what save_pretrained writes: use pyfact.save_adapter or "
-        "pyfact.AdapterTrainer, or call pyfact.merge first",
-        stacklevel=2,
-    )
-    return type(model).save_pretrained(model, *args, **kwargs)  # type: ignore[attr-defined]
+@dataclass(eq=False)
+class _Guard:
+    model: nn.Module
+    holder: Holder
+
+    def before_forward(self, model: nn.Module, args: object, kwargs: dict[str, object]) -> None:
+        if kwargs.get("adapter_names") is not None:
+            raise ValueError(
+                "adapter_names is for a pyfact.AdapterPool; this model has one adapter, which serves all rows"
+            )
+        if not torch.compiler.is_compiling():
+            notice_training(model, self.holder)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Optimisers and DDP take their parameters from here, and rely on the dtypes that they find."""
+        if not torch.compiler.is_compiling():
+            notice_training(self.model, self.holder)
+        return type(self.model).named_parameters(self.model, *args, **kwargs)
+
+    def after_loading(self, model: nn.Module, _: object) -> None:
+        """Weights that come from a `state_dict` are a checkpoint's, and no change that the adapter must hold."""
+        originals = self.holder.originals
+        if not is_sharded(model):
+            with originals.in_place(model, self.holder.masters):
+                originals.fingerprint = fingerprint_of(model, find_blocks(model))
 
 
 class _Context(Protocol):
@@ -74,11 +97,11 @@ def _reach_unread_blocks(model: nn.Module, args: object, output: object) -> obje
     )
 
 
-def add_guards(model: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None:
-    holder.hooks.append(model.register_forward_pre_hook(_refuse_adapter_names, with_kwargs=True))
+def add_guards(model: nn.Module, holder: Holder) -> None:
+    guard = _Guard(model, holder)
+    holder.override(model, "named_parameters", guard.named_parameters)
+    holder.hooks.append(model.register_forward_pre_hook(guard.before_forward, with_kwargs=True))
+    holder.hooks.append(model.register_load_state_dict_post_hook(guard.after_loading))
     holder.hooks.append(model.register_forward_hook(_reach_unread_blocks))
     for layer in quantised.repacking_layers(model):
         holder.override(layer, quantised.REPACKS, False)
-    for module in dict.fromkeys(ancestor for block in blocks for ancestor in block.ancestors):
-        if hasattr(type(module), "save_pretrained"):
-            holder.override(module, "save_pretrained", functools.partial(_save_pretrained, module))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..nn import quantised
 from ..nn.factors import tensor_of
-from ..nn.frozen import weight_of
+from ..nn.frozen import shape_of, weight_of
 from .family import find
 
 Head = nn.Module | Tensor
@@ -44,13 +44,23 @@ def tensors_of(head: Head) -> dict[str, Tensor]:
     return {f".{key}": tensor for key, tensor in head.state_dict(keep_vars=True).items()}
 
 
+def tensors_by_path(heads: Heads) -> dict[str, Tensor]:
+    return {path + key: tensor for path, head in heads.items() for key, tensor in tensors_of(head).items()}
+
+
 def head_tensors(heads: Heads) -> dict[str, Tensor]:
-    return {f"head.{name}{key}": tensor for name, head in heads.items() for key, tensor in tensors_of(head).items()}
+    """By their names in an adapter's file."""
+    return {f"head.{path}": tensor for path, tensor in tensors_by_path(heads).items()}
+
+
+def parameters_of(head: Head) -> list[nn.Parameter]:
+    members = head.parameters() if isinstance(head, nn.Module) else [head]
+    return [member for member in members if isinstance(member, nn.Parameter)]
 
 
 def set_trainable(head: Head, trainable: bool) -> Head:
-    for parameter in head.parameters() if isinstance(head, nn.Module) else [head]:
-        if isinstance(parameter, nn.Parameter) and parameter.is_floating_point():
+    for parameter in parameters_of(head):
+        if parameter.is_floating_point():
             parameter.requires_grad_(trainable)
     return head
 
@@ -85,23 +95,29 @@ def _output_layers(heads: Heads) -> dict[str, tuple[str, nn.Module]]:
     return {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in _CLASSIFIERS} or layers
 
 
-def resize(heads: Heads, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Gives the heads the number of classes that `shapes` has. New tensors are left unwritten."""
-    for name, head in heads.items():
-        path, layer = _output_layer(head) or ("", None)
-        shape = shapes.get(".".join(filter(None, ("head", name, path, "weight"))))
-        if layer is None or not shape or not shape[0]:
-            continue
-        rows, *rest = tensor_of(layer, "weight").shape
-        if shape[0] != rows and list(shape[1:]) == rest and not name.endswith("pre_classifier"):
-            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", shape[0])
-            for key, old in list(layer.named_parameters(recurse=False)):
-                setattr(layer, key, nn.Parameter(old.new_empty(shape[0], *old.shape[1:])))
+def resized(name: str, head: Head, shapes: Mapping[str, Sequence[int]]) -> Head:
+    """With the number of classes or tokens that `shapes` has. A module changes in place. New tensors are unwritten."""
+    if isinstance(head, Tensor):
+        shape = tuple(shapes.get(f"head.{name}", head.shape))
+        axis = int(head.dim() == 2 and len(head) == 1 and not isinstance(head, nn.Parameter))  # as BART's logit bias
+        others = [[size for index, size in enumerate(sizes) if index != axis] for sizes in (shape, head.shape)]
+        return head.new_empty(shape) if shape != head.shape and others[0] == others[1] else head
+    path, layer = ("", head) if isinstance(head, nn.Embedding) else _output_layer(head) or ("", None)
+    stored = shapes.get(".".join(filter(None, ("head", name, path, "weight"))))
+    if layer is None or not stored or not stored[0]:
+        return head
+    rows, *rest = tensor_of(layer, "weight").shape
+    if stored[0] != rows and list(stored[1:]) == rest and not name.endswith("pre_classifier"):
+        for key, old in list(layer.named_parameters(recurse=False)):
+            setattr(layer, key, nn.Parameter(old.new_empty(stored[0], *old.shape[1:])))
+    return head
 
 
 def class_count(heads: Heads) -> int | None:
     layers = [layer for _, layer in _output_layers(heads).values()]
-    counts = {vars(layer)["out_features" if isinstance(layer, nn.Linear) else "out_channels"] for layer in layers}
+    counts = {
+        shape_of(layer)[0] if isinstance(layer, nn.Linear) else len(tensor_of(layer, "weight")) for layer in layers
+    }
     return counts.pop() if len(counts) == 1 else None
 
 
@@ -128,24 +144,38 @@ def read_labels(model: nn.Module, paths: Mapping[str, str]) -> list[str] | None:
     return None
 
 
-def put_heads(model: nn.Module, paths: Mapping[str, str], heads: Heads, with_ties: bool = True) -> None:
+def put_head(model: nn.Module, path: str, new: Head, with_ties: bool = True) -> None:
     """`with_ties` also replaces the model's other references to the old head's modules and parameters."""
-    replacements: dict[int, Head] = {}
-    for name, old in heads_at(model, paths).items():
-        new, (owner, _, attribute) = heads[name], paths[name].rpartition(".")
-        if new is old:
-            continue
-        if isinstance(new, nn.Module) and isinstance(old, nn.Module):
-            new.train(old.training)
-            parts = dict(new.named_modules()) | dict(new.named_parameters())
-            members = (*old.named_modules(), *old.named_parameters())
-            replacements |= {id(part): parts[key] for key, part in members if key in parts}
-        replacements[id(old)] = new
-        setattr(model.get_submodule(owner), attribute, new)
-    for module in list(model.modules()) if with_ties and replacements else ():
+    old = head_at(model, path)
+    if new is old:
+        return
+    replacements: dict[int, Head] = {id(old): new}
+    if isinstance(new, nn.Module) and isinstance(old, nn.Module):
+        new.train(old.training)
+        parts = dict(new.named_modules()) | dict(new.named_parameters())
+        members = (*old.named_modules(), *old.named_parameters())
+        replacements |= {id(part): parts[key] for key, part in members if key in parts}
+    owner, _, attribute = path.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, new)
+    for module in list(model.modules()) if with_ties else ():
         for attribute, member in (module._modules | module._parameters).items():
             if id(member) in replacements:
                 setattr(module, attribute, replacements[id(member)])
+
+
+def _configs(model: nn.Module, paths: Mapping[str, str]) -> list[object]:
+    configs = [find(owner, "config") for owner in _owners(model, paths, heads_at(model, paths))]
+    return [config for config in configs if hasattr(config, "problem_type")]
+
+
+def read_problem_type(model: nn.Module, paths: Mapping[str, str]) -> str | None:
+    """It decides between a softmax and a sigmoid, in the loss and in a pipeline."""
+    return next((vars(config).get("problem_type") for config in _configs(model, paths)), None)
+
+
+def write_problem_type(model: nn.Module, paths: Mapping[str, str], problem_type: str | None) -> None:
+    for config in _configs(model, paths):
+        vars(config)["problem_type"] = problem_type
 
 
 def write_labels(model: nn.Module, paths: Mapping[str, str], labels: Sequence[str] | None) -> None:

@@ -1,34 +1,26 @@
 """The one module that owns an adapter's tensors, and remembers how to undo its changes to the model."""
 
 import types
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..ambient import Switch
-from ..config import Config, FacTConfig
+from ..config import Config
 from ..nn.binding import Binding
 from ..nn.frozen import is_ours
-from .backbone_state import BackboneState
-from .family import RULES
-from .heads import Head
-
-ATTRIBUTE = "pyfact"
+from .family import Block
+from .heads import Head, heads_at
+from .placement import Placement
+from .state.masters import Masters
+from .state.originals import Originals
+from .state.tensors import HOLDER
 
 Owned = TypeVar("Owned", bound=nn.Module)
 
-
-@dataclass(frozen=True)
-class Coverage:
-    """What decides, beside the config, where an adapter goes. Only a loaded adapter departs from the defaults."""
-
-    rules: int = RULES
-    extras: tuple[str, ...] = ()  # paths of further tensors that trained or changed, which count as heads
-    ranks: Mapping[str, int] | None = None  # a PEFT adapter's linears, by key
-    unties: bool = False  # PEFT trains a copy of a head, so what was tied to it stays as it is
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _Override(NamedTuple):
@@ -40,18 +32,22 @@ class _Override(NamedTuple):
 class Holder(nn.Module):
     """Lives at `model.pyfact`. Its `state_dict` keys are the names in an adapter file."""
 
-    def __init__(self, config: Config, families: list[str], coverage: Coverage) -> None:
+    originals: Originals  # from when it is attached
+
+    def __init__(self, config: Config, families: list[str], placements: Sequence[Placement]) -> None:
         super().__init__()
-        self.config, self.families, self.coverage, self.switch = config, families, coverage, Switch()
+        self.config = config
+        self.families = families
+        self.placements = list(placements)
+        self.switch = Switch()
         self.labels: list[str] | None = None
         self.metadata: dict[str, object] = {}
-        self.backbone = BackboneState()
-        # Plain containers: the modules in them belong to the model, and must not be registered here.
-        self.head_paths: dict[str, str] = {}
-        self.original_heads: dict[str, Head] = {}
-        self.resting_heads: dict[str, Head] = {}  # the trained ones, while the adapter is switched off
+        self.masters = Masters()
+        self.host_path = ""  # of the module that it is a child of
+        self.head_paths: dict[str, str] = {}  # by the name that each head is stored under
         self.original_labels: list[str] | None = None
-        self.was_trainable: list[str] = []
+        self.original_problem_type: str | None = None
+        # Plain containers: the modules in them belong to the model, and must not be registered here.
         self.bindings: dict[nn.Module, Binding] = {}
         self.classes: list[tuple[nn.Module, type]] = []
         self.overrides: list[_Override] = []
@@ -61,7 +57,26 @@ class Holder(nn.Module):
     @property
     def op(self) -> str:
         """The public op whose back end the blocks take."""
-        return f"{self.config.format}_linear" if isinstance(self.config, FacTConfig) else "uniadapter"
+        return self.config.op
+
+    def heads_of(self, model: nn.Module) -> dict[str, Head]:
+        return heads_at(model, self.head_paths)
+
+    def move_into(self, model: nn.Module, blocks: Sequence[Block]) -> None:
+        """A list with a forward of its own, such as a `SentenceTransformer`, would take a child for one more stage."""
+        if isinstance(model, nn.Sequential) and type(model).forward is not nn.Sequential.forward:
+            steps = blocks[0].path.split(".")
+            depths = [depth for depth, own in enumerate(blocks[0].ancestors) if not isinstance(own, _CONTAINERS)]
+            self.host_path = ".".join(steps[: depths[0]]) if depths else ""
+        model.get_submodule(self.host_path).add_module(HOLDER, self.train(model.training))
+        if self.host_path:
+            self.override(model, HOLDER, self)
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise RuntimeError(
+            "nn.DataParallel cannot copy an adapted model, and Trainer uses it whenever several GPUs are visible: use "
+            "pyfact.AdapterTrainer, start one process for each GPU with torchrun, or set CUDA_VISIBLE_DEVICES"
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """An `nn.Sequential` model calls all its children."""
@@ -113,13 +128,18 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def find_holders(model: nn.Module) -> dict[str, tuple[nn.Module, Holder]]:
+    """Each module that `apply` was given, and its holder, by its path."""
+    found = {}
+    for path, module in unwrap(model).named_modules():
+        holder = vars(module).get(HOLDER) or module._modules.get(HOLDER)
+        if isinstance(holder, Holder) and (HOLDER in vars(module) or not holder.host_path):
+            found[path] = module, holder
+    return found
+
+
 def find_holder(model: nn.Module) -> tuple[nn.Module, Holder] | None:
-    """The module that `apply` was given, and its holder."""
-    for module in unwrap(model).modules():
-        holder = module._modules.get(ATTRIBUTE)
-        if isinstance(holder, Holder):
-            return module, holder
-    return None
+    return next(iter(find_holders(model).values()), None)
 
 
 def require_holder(model: nn.Module) -> tuple[nn.Module, Holder]:
@@ -127,3 +147,8 @@ def require_holder(model: nn.Module) -> tuple[nn.Module, Holder]:
     if found is None:
         raise ValueError(f"this {type(model).__name__} has no adapter: call pyfact.apply or pyfact.load_adapter first")
     return found
+
+
+def require_holders(model: nn.Module) -> dict[str, tuple[nn.Module, Holder]]:
+    require_holder(model)
+    return find_holders(model)

@@ -1,72 +1,72 @@
 """Putting an adapter into a model, switching it off, and taking it out."""
 
-import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
 
-from ..config import Config, FacTConfig, UniAdapterConfig
+from ..config import Config
 from ..nn.binding import Binding
-from ..nn.factors import initialize
+from ..wording import some
 from . import heads as head_tools
-from .adapter_placement import Site, UniAdapterPlacement
 from .blocks.fused import FusedBlock
-from .fact_placement import FacTPlacement
-from .family import RULES, Block, find_blocks
+from .family import Block, find_blocks, package_of
 from .fingerprint import Fingerprint, fingerprint_of
 from .fusion import anchor_gradients
-from .guards import add_guards
-from .head_search import find_heads
-from .heads import Head
-from .holder import ATTRIBUTE, Coverage, Holder, find_holder, require_holder, unwrap
+from .guards import add_guards, notice_training
+from .holder import Holder, find_holder, require_holders
+from .methods import Attachment, method_of
+from .placement import Placement
+from .sites import Site
+from .state.masters import Rounding
+from .state.originals import Originals
+from .state.records import records_following
+from .state.tensors import HOLDER, is_sharded, is_within, parameters_by_path
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass
-class Plan:
+class Fitting:
     """An adapter made to fit a model. Making one may raise; attaching it cannot, so no model is left half changed."""
 
     model: nn.Module
     holder: Holder
     blocks: list[Block]
-    placement: FacTPlacement | UniAdapterPlacement
+    attachment: Attachment
 
-    def attach(self, fingerprint: Fingerprint) -> None:
-        model, holder = self.model, self.holder
+    def attach(self, fingerprint: Fingerprint, extras: Sequence[str] = (), untied: Collection[str] = ()) -> None:
+        """`extras` are the paths of further tensors that a load is about to change."""
+        model = self.model
+        holder = self.holder
         holder.original_labels = head_tools.read_labels(model, holder.head_paths)
-        holder.was_trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-        holder.backbone.note(model, fingerprint)
+        holder.original_problem_type = head_tools.read_problem_type(model, holder.head_paths)
+        holder.originals = Originals(model, self.blocks, fingerprint)
         for parameter in model.parameters():
             parameter.requires_grad_(False).grad = None
-        heads = current_heads(model, holder)
-        copied = {name for name, head in heads.items() if holder.coverage.unties or head_tools.quantised_layers(head)}
-        holder.original_heads = {name: head if name in copied else copy.deepcopy(head) for name, head in heads.items()}
-        live = {name: head_tools.trainable_copy(head) if name in copied else head for name, head in heads.items()}
-        head_tools.put_heads(model, holder.head_paths, live, with_ties=not holder.coverage.unties)
-        for head in live.values():
+        with records_following(model):
+            holder.originals.keep(model, [*holder.head_paths.values(), *extras], untied)
+        for head in holder.heads_of(model).values():
             head_tools.set_trainable(head, True)
         anchor_gradients(holder, self.blocks)
-        add_guards(model, holder, self.blocks)
-        model.add_module(ATTRIBUTE, holder.train(model.training))
-        self.placement.attach()
+        holder.move_into(model, self.blocks)
+        self.attachment.attach()
+        add_guards(model, holder)
+        notice_training(model, holder)
 
 
-def current_heads(model: nn.Module, holder: Holder) -> dict[str, Head]:
-    return head_tools.heads_at(model, holder.head_paths)
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(hasattr(module, "unshard") for module in model.modules())
-
-
-def blocks_to_adapt(model: nn.Module, rules: int = RULES) -> list[Block]:
+def blocks_to_adapt(model: nn.Module) -> list[Block]:
     if is_sharded(model):
         raise ValueError("this model is sharded: apply or load the adapter first, then call fully_shard")
-    return find_blocks(model, rules)
+    if any(package_of(module) == "peft" for module in model.modules()):
+        raise ValueError(
+            "this model already has a PEFT adapter: load the plain backbone, and give the PEFT folder to "
+            "pyfact.load_adapter; or fold it in first, with PEFT's merge_and_unload"
+        )
+    return find_blocks(model)
 
 
 def check_unadapted(model: nn.Module, blocks: Sequence[Block]) -> None:
@@ -77,90 +77,83 @@ def check_unadapted(model: nn.Module, blocks: Sequence[Block]) -> None:
         raise ValueError("this model already has an adapter; load_adapter swaps it, and merge folds it in")
 
 
-def _is_within(path: str, outer: str) -> bool:
-    return f"{path}.".startswith(f"{outer}.")
-
-
-def _check_heads_hold_no_update(model: nn.Module, holder: Holder, adapted: Sequence[nn.Module]) -> None:
-    for name, head in current_heads(model, holder).items():
-        if isinstance(head, nn.Module) and not set(head.modules()).isdisjoint(adapted):
-            raise ValueError(f"head names {holder.head_paths[name]!r}, which overlaps the adapted layers")
-
-
-def make_plan(model: nn.Module, blocks: list[Block], config: Config, coverage: Coverage) -> Plan:
-    # Blocks that only the search found give way to a head that is named.
+def blocks_beside_head(blocks: list[Block], config: Config) -> list[Block]:
+    """Blocks that only the search found give way to a head that is named."""
     named = config.head or ()
-    kept = [block for block in blocks if not (block.is_discovered and any(_is_within(block.path, p) for p in named))]
-    blocks = kept or blocks
-    holder = Holder(config, sorted({block.family.name for block in blocks}), coverage)
-    holder.head_paths = find_heads(model, blocks, config.head, coverage.rules) | {
-        path: path for path in coverage.extras
-    }
-    if isinstance(config, FacTConfig):
-        placed = FacTPlacement(model, holder, config, blocks)
-        _check_heads_hold_no_update(model, holder, list(placed.bindings))
-        return Plan(model, holder, blocks, placed)
-    beside = UniAdapterPlacement(holder, config, blocks)
-    _check_heads_hold_no_update(model, holder, list(beside.sites))
-    return Plan(model, holder, blocks, beside)
+    return [b for b in blocks if not (b.is_discovered and any(is_within(b.path, path) for path in named))] or blocks
 
 
-def apply(model: Model, config: Config) -> Model:
-    """Adapts the model in place: freezes the backbone, and leaves the adapter and the task head trainable."""
-    if not isinstance(config, FacTConfig | UniAdapterConfig):
-        raise TypeError(f"config must be a FacTConfig or a UniAdapterConfig, not {type(config).__name__}")
-    root = unwrap(model)
-    blocks = blocks_to_adapt(root)
-    check_unadapted(root, blocks)
-    plan, fingerprint = make_plan(root, blocks, config, Coverage()), fingerprint_of(root, blocks)
-    initialize(plan.holder)
-    plan.attach(fingerprint)
-    return model
+def fit(
+    model: nn.Module, blocks: list[Block], config: Config, placements: Sequence[Placement], heads: Mapping[str, str]
+) -> Fitting:
+    holder = Holder(config, sorted({block.family.name for block in blocks}), placements)
+    holder.head_paths = dict(heads)
+    attachment = method_of(config).bind(model, blocks, holder)
+    for name, head in holder.heads_of(model).items():
+        if isinstance(head, nn.Module) and not set(head.modules()).isdisjoint(attachment.bindings | attachment.sites):
+            raise ValueError(f"head names {holder.head_paths[name]!r}, which overlaps the adapted layers")
+    return Fitting(model, holder, blocks, attachment)
 
 
-def _restore_heads(model: nn.Module, holder: Holder) -> None:
-    for name, head in current_heads(model, holder).items():
-        original, like = holder.original_heads[name], next(iter(head_tools.tensors_of(head).values()), None)
-        if like is None or like.is_meta:
-            continue
-        if not isinstance(original, nn.Module):
-            original.data = original.data.to(like.device, like.dtype)
-        elif like.is_floating_point():
-            original.to(like.device, None if head_tools.quantised_layers(original) else like.dtype)
-    head_tools.put_heads(model, holder.head_paths, holder.original_heads, with_ties=not holder.coverage.unties)
-    head_tools.write_labels(model, holder.head_paths, holder.original_labels)
+def _write_classes(model: nn.Module, holder: Holder, labels: Sequence[str] | None, problem_type: str | None) -> None:
+    head_tools.write_labels(model, holder.head_paths, labels)
+    head_tools.write_problem_type(model, holder.head_paths, problem_type)
 
 
-def detach(model: nn.Module, holder: Holder, *, keep_head: bool) -> None:
+def _beyond_restoring(model: nn.Module, holder: Holder) -> str | None:
+    """With the originals in place: what was changed by hand while it was frozen."""
+    if is_sharded(model):
+        return None
+    changed = fingerprint_of(model, find_blocks(model)).differences(holder.originals.fingerprint)
+    paths = list(dict.fromkeys(source.path for source in changed))
+    return f"{some(paths)} changed after the adapter went in, and no copy was kept" if paths else None
+
+
+def detach(model: nn.Module, holder: Holder, *, keep_trained: Rounding | None = None) -> None:
+    """With `keep_trained`, what has trained stays, and is rounded to the model's dtype by that function."""
+    if keep_trained is None:
+        holder.originals.put_back(model, holder.masters)
+        holder.masters.release()
+        _write_classes(model, holder, holder.original_labels, holder.original_problem_type)
+    else:
+        holder.masters.release(keep_trained)
     holder.undo()
-    delattr(model, ATTRIBUTE)
-    if not keep_head:
-        _restore_heads(model, holder)
-        holder.backbone.restore_buffers(model)
-    was_trainable = set(holder.was_trainable)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in was_trainable)
+    delattr(model.get_submodule(holder.host_path), HOLDER)
+    for path, parameter in parameters_by_path(model).items():
+        parameter.requires_grad_(path in holder.originals.was_trainable)
 
 
 def remove_adapter(model: Model) -> Model:
     """Discards the adapter and its head, and leaves the model as it was before `apply`."""
-    detach(*require_holder(model), keep_head=False)
+    for root, holder in require_holders(model).values():
+        detach(root, holder)
+        if reason := _beyond_restoring(root, holder):
+            warnings.warn(f"the adapter is gone, but this is not quite the backbone: {reason}", stacklevel=2)
     return model
 
 
 @contextmanager
-def disable_adapter(model: Model) -> Iterator[Model]:
-    """Runs the model as it was before `apply`: without the adapter, and with its original head and labels."""
-    root, holder = require_holder(model)
-    if not holder.switch.on:
-        yield model
-        return
-    heads, labels = current_heads(root, holder), head_tools.read_labels(root, holder.head_paths)
-    holder.switch.on, holder.resting_heads = False, heads
+def switched_off(root: nn.Module, holder: Holder) -> Iterator[None]:
+    labels = head_tools.read_labels(root, holder.head_paths)
+    problem_type = head_tools.read_problem_type(root, holder.head_paths)
+    holder.switch.on = False
     try:
-        _restore_heads(root, holder)
-        yield model
+        with holder.originals.in_place(root, holder.masters):
+            _write_classes(root, holder, holder.original_labels, holder.original_problem_type)
+            yield
     finally:
-        holder.switch.on, holder.resting_heads = True, {}
-        head_tools.put_heads(root, holder.head_paths, heads, with_ties=not holder.coverage.unties)
-        head_tools.write_labels(root, holder.head_paths, labels)
+        holder.switch.on = True
+        _write_classes(root, holder, labels, problem_type)
+
+
+@contextmanager
+def disable_adapter(model: Model) -> Iterator[Model]:
+    """Runs the model as it was before `apply`: without the adapter, and with its original head, labels and buffers."""
+    with ExitStack() as stack:
+        for root, holder in require_holders(model).values():
+            if holder.switch.on:
+                notice_training(root, holder)
+                stack.enter_context(switched_off(root, holder))
+                if reason := _beyond_restoring(root, holder):
+                    raise ValueError(f"cannot run the model as it was: {reason}")
+        yield model

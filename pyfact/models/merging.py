@@ -1,34 +1,43 @@
 """Folding FacT into the weights, one layer at a time."""
 
-import warnings
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..config import FacTConfig
+from ..compat.torch import shares_storage
 from ..nn import quantised
 from ..nn.binding import Binding
-from ..nn.frozen import stored_weight, weight_of
-from ..numerics import sum_dtype
-from .holder import Holder, require_holder
-from .lifecycle import Model, detach, is_sharded
+from ..nn.frozen import is_conv1d, stored_weight, weight_of
+from ..numerics import round_at_random, sum_dtype
+from .holder import Holder, require_holders
+from .lifecycle import Model, detach
+from .methods import method_of
+from .state.tensors import is_sharded
 
-MERGE_LOSS_TO_WARN_AT = 0.01
 
-
-def foldable(model: nn.Module, action: str) -> tuple[nn.Module, Holder]:
-    """A model whose adapter is a sum of weight updates."""
-    root, holder = require_holder(model)
-    if not isinstance(holder.config, FacTConfig):
-        raise ValueError(f"cannot {action} a UniAdapter: it is non-linear, so it cannot be folded into the weights")
+def _why_not_foldable(root: nn.Module, holder: Holder, action: str) -> str | None:
+    if reason := method_of(holder.config).why_not_foldable:
+        return f"cannot {action} {reason}"
     if is_sharded(root):
-        raise ValueError(f"cannot {action} a sharded model: save the adapter, and load it into an unsharded one")
-    return root, holder
+        return f"cannot {action} a sharded model: save the adapter, and load it into an unsharded one"
+    return None
 
 
-def _check_writable(root: nn.Module, holder: Holder) -> None:
+def foldable(model: nn.Module, action: str) -> dict[str, tuple[nn.Module, Holder]]:
+    """The adapted modules of a model whose adapters are sums of weight updates."""
+    adapted = require_holders(model)
+    for root, holder in adapted.values():
+        if reason := _why_not_foldable(root, holder, action):
+            raise ValueError(reason)
+    return adapted
+
+
+def why_not_mergeable(root: nn.Module, holder: Holder) -> str | None:
+    if reason := _why_not_foldable(root, holder, "merge"):
+        return reason
     owners = Counter(id(parameter) for module in root.modules() for parameter in module._parameters.values())
     remedy = "save the adapter, load it into a plain copy of the backbone, and merge that"
     for path, layer in root.named_modules():
@@ -36,54 +45,54 @@ def _check_writable(root: nn.Module, holder: Holder) -> None:
             continue
         weight = stored_weight(layer)
         if bits := quantised.bits_of(weight):
-            raise ValueError(
-                f"cannot merge: {path} is quantised to {bits} bits, whose rounding would lose the update; {remedy}"
-            )
+            return f"cannot merge: {path} is quantised to {bits} bits, whose rounding would lose the update; {remedy}"
         if id(weight) not in owners or (weight.is_meta and "_hf_hook" in vars(layer)):
-            raise ValueError(f"cannot merge: the weight of {path} is computed or offloaded; {remedy}")
+            return f"cannot merge: the weight of {path} is computed or offloaded; {remedy}"
         if owners[id(weight)] > 1:
-            raise ValueError(f"cannot merge: {path} and another layer share one weight, and would both get its update")
+            return f"cannot merge: {path} and another layer share one weight, and would both get its update"
+    return None
 
 
-def _rounding_loss(weight: Tensor, merged: Tensor, binding: Binding) -> Tensor:
-    """The squared norms of what rounding loses, and of the update."""
-    exact = binding.merged(weight.float())
-    return torch.stack([(merged - exact).square().sum(), (exact - weight).square().sum()]).cpu()
+@torch.no_grad()
+def merged_weight(layer: nn.Module, binding: Binding, seed: int) -> Tensor:
+    """In the layout and dtype of the layer's own weight."""
+    weight = weight_of(layer)
+    merged = round_at_random(binding.merged(weight.to(sum_dtype(weight.dtype))), weight.dtype, seed)
+    if not weight.is_meta and not torch.stack(merged.aminmax()).isfinite().all():
+        raise ValueError(f"cannot merge: a weight would overflow {weight.dtype}, or holds NaN")
+    return merged.T.contiguous() if is_conv1d(layer) else merged
 
 
-def _rehearse(layers: Sequence[tuple[Tensor, Binding]]) -> None:
-    """Does all but the writing, so that whatever can fail or warn does so while the weights are whole."""
-    squares = torch.zeros(2)
-    for weight, binding in layers:
-        merged = binding.merged(weight)
-        if not weight.is_meta and not torch.stack(merged.aminmax()).isfinite().all():
-            raise ValueError(f"cannot merge: a weight would overflow {weight.dtype}, or holds NaN")
-        if weight.dtype != sum_dtype(weight.dtype):
-            squares += _rounding_loss(weight, merged, binding)
-        weight.mul_(1)  # raises for a weight that cannot be written
-    if squares[0] > MERGE_LOSS_TO_WARN_AT**2 * squares[1]:
-        warnings.warn(
-            f"merging into {layers[0][0].dtype} weights loses {(squares[0] / squares[1]).sqrt():.0%} of the update "
-            "to rounding; merge a float32 model, or keep the adapter",
-            stacklevel=4,
-        )
+def _write(weight: Tensor, merged: Tensor) -> None:
+    """A pool, or whoever else reads the old storage, keeps it."""
+    if shares_storage(weight):
+        weight.data = merged
+    else:
+        weight.copy_(merged)
 
 
 class _Writer:
     """`finish` may be interrupted anywhere and called again: no weight gets its update twice."""
 
-    def __init__(self, layers: Sequence[tuple[Tensor, Binding]]) -> None:
+    def __init__(self, layers: Sequence[tuple[nn.Module, Binding]]) -> None:
         self.layers = layers
         self.progress: tuple[int, Tensor | None] = 0, None  # the layer at hand, and its merged weight
+
+    def rehearse(self) -> None:
+        """Does all but the writing, so that whatever can fail does so while the weights are whole."""
+        for index, (layer, binding) in enumerate(self.layers):
+            merged_weight(layer, binding, index)
+            if stored_weight(layer).is_inference() and not torch.is_inference_mode_enabled():
+                raise RuntimeError("cannot merge: the weights were made in inference mode, and cannot be written")
 
     def finish(self) -> None:
         while self.progress[0] < len(self.layers):
             index, merged = self.progress
-            weight, binding = self.layers[index]
+            layer, binding = self.layers[index]
             if merged is None:
-                self.progress = index, binding.merged(weight)
+                self.progress = index, merged_weight(layer, binding, index)
             else:
-                weight.copy_(merged)
+                _write(stored_weight(layer), merged)
                 self.progress = index + 1, None
 
 
@@ -93,16 +102,20 @@ def merge(model: Model) -> Model:
 
     It keeps no copy of the backbone, so writing cannot be undone. If that is interrupted, it is completed.
     """
-    root, holder = foldable(model, "merge")
-    _check_writable(root, holder)
-    layers = [(weight_of(layer), binding) for layer, binding in holder.bindings.items()]
-    if not all(parameter.isfinite().all() for parameter in holder.parameters()):
-        raise ValueError("cannot merge: the factors hold NaN or infinity, which would destroy the weights")
-    _rehearse(layers)
-    writer = _Writer(layers)
+    adapted = list(require_holders(model).values())
+    for root, holder in adapted:
+        if reason := why_not_mergeable(root, holder):
+            raise ValueError(reason)
+        if not holder.switch.on:
+            raise ValueError("cannot merge inside disable_adapter, where the model has its original head")
+        if not all(parameter.is_meta or parameter.isfinite().all() for parameter in holder.parameters()):
+            raise ValueError("cannot merge: the factors hold NaN or infinity, which would destroy the weights")
+    writer = _Writer([bound for _, holder in adapted for bound in holder.bindings.items()])
+    writer.rehearse()
     try:
         writer.finish()
     finally:
         writer.finish()
-        detach(root, holder, keep_head=True)
+        for root, holder in adapted:
+            detach(root, holder, keep_trained=functools.partial(round_at_random, seed=0))
     return model

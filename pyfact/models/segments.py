@@ -28,6 +28,10 @@ class Linear(NamedTuple):
     def roles(self) -> Roles:
         return tuple(role for segment in self.segments for role in segment.roles)
 
+    @property
+    def whole(self) -> Segment:
+        return Segment(self.name, self.roles, sum(segment.width for segment in self.segments))
+
 
 def _joined_name(roles: Roles) -> str:
     prefix, words = "cross_" * roles[0].startswith("cross_"), [role.removeprefix("cross_") for role in roles]
@@ -55,7 +59,6 @@ def cut_linears(
     roles: Mapping[str, Roles],
     given_widths: Mapping[str, Mapping[str, int]],
     is_discovered: bool,
-    always_equal: bool,
 ) -> tuple[Linear, ...]:
     seen: Counter[str] = Counter()
 
@@ -70,10 +73,10 @@ def cut_linears(
         widths, is_guessed = tuple(given_widths.get(path, {}).values()) or None, False
         if widths is not None and sum(widths) != rows:
             raise ValueError(f"the widths given for {path} add up to {sum(widths)}, but it has {rows} rows")
-        if len(own) > 1 and widths is None and not (always_equal or (is_discovered and is_interleaved(block, path))):
+        if len(own) > 1 and widths is None and not (is_discovered and is_interleaved(block, path)):
             widths = _widths(block, path, roles)
         if len(own) > 1 and widths is None and not is_discovered and rows % len(own) == 0:
-            widths, is_guessed = (rows // len(own),) * len(own), not always_equal
+            widths, is_guessed = (rows // len(own),) * len(own), True
         if len(own) < 2 or widths is None:
             linears.append(Linear(path, name, (Segment(name, own, rows),)))
         else:

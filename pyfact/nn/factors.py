@@ -1,18 +1,30 @@
 """The modules that own trainable tensors. A shared tensor is registered once; layers refer to its owner."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..numerics import sum_dtype
+from ..numerics import HALVES, sum_dtype
 
 
 def tensor_of(module: nn.Module, name: str) -> Tensor:
     """`getattr`, without the failed look-up that `nn.Module` makes before it finds a parameter."""
     found = module._parameters.get(name)
     return getattr(module, name) if found is None else found
+
+
+def keeping_fp32(convert: Callable[[Tensor], Tensor], kept: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """A module's cast or move, changed so that it never narrows these tensors or their gradients below fp32."""
+    identities = {id(own) for tensor in kept for own in (tensor, tensor.grad if tensor.is_leaf else None)}
+
+    def converted(tensor: Tensor) -> Tensor:
+        result = convert(tensor)
+        is_narrowed = id(tensor) in identities and result.dtype in HALVES
+        return tensor.to(result.device, torch.float32) if is_narrowed else result
+
+    return converted
 
 
 class Factors(nn.Module):
@@ -28,6 +40,9 @@ class Factors(nn.Module):
             # An update is too small for half precision to accumulate, so factors are at least fp32.
             empty = torch.empty(tuple(shape), device=like.device, dtype=sum_dtype(like.dtype))
             self.register_parameter(name, nn.Parameter(empty))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Factors":
+        return super()._apply(keeping_fp32(fn, self.parameters()), recurse)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors()[name] if "forward" in self.__dict__ else tensor_of(self, name)

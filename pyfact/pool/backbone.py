@@ -1,16 +1,14 @@
 """The plain twin of a pool's model, to which adapters are fitted."""
 
-import copy
+from collections.abc import Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..checkpoints.fitting import Backbone
-from ..checkpoints.format import Stored
-from ..models import heads as head_tools
-from ..models.family import RULES, Block
-from ..models.head_search import find_heads
+from ..checkpoints.fitting import Backbone, Fitted
+from ..checkpoints.stored import AdapterError, Readable, Stored
 from ..models.holder import find_holder
-from ..models.lifecycle import Plan, blocks_to_adapt
+from ..models.lifecycle import Fitting
+from ..models.placement import Placement
 from ..nn import quantised
 from .twin import detached_tensors, twin_of
 
@@ -23,26 +21,27 @@ def _check_model(model: nn.Module) -> None:
         raise ValueError(f"a pool needs all the weights on one device, and these are on {', '.join(sorted(devices))}")
 
 
-def _trained_in_place(model: nn.Module) -> list[Tensor]:
-    """The head's tensors, which `apply` and `load_adapter` on the same model would overwrite."""
-    heads = head_tools.heads_at(model, find_heads(model, blocks_to_adapt(model), None, RULES))
-    dense = {name: head for name, head in heads.items() if not head_tools.quantised_layers(head)}
-    return list(head_tools.head_tensors(dense).values())
-
-
 class PoolBackbone(Backbone):
-    """Planning is half of a load, so the last plan is used again. Its factors hold only until the next `fit`."""
+    """Binding is half of a load, so the last fitting is used again. Its factors hold only until the next `fit`."""
 
     def __init__(self, model: nn.Module) -> None:
         _check_model(model)
-        private = {id(tensor): copy.deepcopy(tensor) for tensor in _trained_in_place(model)}
-        super().__init__(twin_of(model, detached_tensors(model) | private))
+        super().__init__(twin_of(model, detached_tensors(model)))
         for layer in quantised.repacking_layers(self.model):
             setattr(layer, quantised.REPACKS, False)
-        self.last: Plan | None = None
+        self.last: Fitting | None = None
 
-    def plan_for(self, stored: Stored, blocks: list[Block]) -> Plan:
+    def fit(self, readable: Readable, source: object, check_base: bool = True) -> Fitted:
+        if isinstance(readable, Stored) and readable.others:
+            raise AdapterError(
+                f"cannot load {source} into a pool: only {readable.at} of its model was adapted, and more of that "
+                "model was saved; a pool takes an adapter that was applied to the whole model"
+            )
+        return super().fit(readable, source, check_base)
+
+    def fitting_for(self, stored: Stored, placements: Sequence[Placement], heads: Mapping[str, str]) -> Fitting:
         last = self.last
-        if last is None or (last.holder.config, last.holder.coverage) != (stored.config, stored.coverage):
-            last = self.last = super().plan_for(stored, blocks)
+        wanted = stored.config, placements, heads
+        if last is None or (last.holder.config, last.holder.placements, last.holder.head_paths) != wanted:
+            last = self.last = super().fitting_for(stored, placements, heads)
         return last

@@ -10,10 +10,11 @@ from torch import Tensor
 from .. import checks
 from ..ambient import Switch
 from ..backends.bank import Down, Gathered, Steps, Up
-from ..models.adapter_placement import Site, layout_for
 from ..models.beside_mlp import BesideMlp
 from ..models.blocks.run import Branch
 from ..models.family import Block
+from ..models.methods.uniadapter import layout_for
+from ..models.sites import Site
 from ..nn.uniadapter import KeyValueAdapter
 from .batch import current
 from .heads import stacked

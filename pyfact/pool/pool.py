@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints.adapter import read_any
-from ..checkpoints.format import AdapterError
+from ..checkpoints.loading import read_any
+from ..checkpoints.stored import AdapterError
 from ..models.blocks.fused import Outcome, listener
 from ..models.holder import unwrap
 from ..nn import quantised

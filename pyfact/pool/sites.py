@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from ..backends.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
 from ..models import heads as head_tools
-from ..models.adapter_placement import UniAdapterPlacement, layout_for
 from ..models.blocks.fused import description_for, host_path
-from ..models.family import RULES, Block, find_blocks
+from ..models.family import Block, find_blocks
 from ..models.fusion import spare_unread_tokens
-from ..models.head_search import find_heads
+from ..models.methods.uniadapter import layout_for
 from ..nn import quantised
 from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight
 from ..ops.factored import bands_of_each
@@ -64,7 +63,7 @@ class Sites:
         self.paths: dict[nn.Module, list[str]] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             self.paths.setdefault(module, []).append(path)
-        self.head_paths = find_heads(backbone.model, backbone.blocks(RULES), None, RULES)
+        self.head_paths = backbone.heads
         self.own_heads = head_tools.heads_at(backbone.model, self.head_paths)
         labels = head_tools.read_labels(backbone.model, self.head_paths)
         self.plain = Entry(self._bank({}), {}, None if labels is None else tuple(labels))
@@ -93,18 +92,18 @@ class Sites:
     @torch.no_grad()
     def entry_for(self, fitted: Fitted) -> tuple[Entry, list[Opening]]:
         """This changes nothing. The entry may be used once the openings have run."""
-        draft, placement = _Draft(), fitted.plan.placement
-        if isinstance(placement, UniAdapterPlacement):
-            for block, site in placement.sites.items():
-                branches = self.branches[self.twins[block]]
-                draft.openings.append(functools.partial(branches.open, branches.take(site, draft.steps, draft.tensors)))
-            for layer, key_value in placement.key_value_sites.items():
-                self._add_update(draft, layer, key_value_steps(key_value.adapter))
-        else:
-            for layer, binding in placement.bindings.items():
-                updates = binding.updates(binding.adapted)
-                shares = bands_of_each(updates, binding.bands())
-                self._add_update(draft, layer, steps_of(updates, shares, shape_of(layer)[1], binding.config.scale))
+        assert fitted.fitting is not None
+        draft = _Draft()
+        attachment = fitted.fitting.attachment
+        for block, site in attachment.sites.items():
+            branches = self.branches[self.twins[block]]
+            draft.openings.append(functools.partial(branches.open, branches.take(site, draft.steps, draft.tensors)))
+        for layer, key_value in attachment.key_value_sites.items():
+            self._add_update(draft, layer, key_value_steps(key_value.adapter))
+        for layer, binding in attachment.bindings.items():
+            updates = binding.updates(binding.adapted)
+            shares = bands_of_each(updates, binding.bands())
+            self._add_update(draft, layer, steps_of(updates, shares, shape_of(layer)[1], binding.config.scale))
         changes: dict[nn.Module, dict[str, Tensor]] = {}
         for module, name, tensor in self._head_tensors(fitted):
             changes.setdefault(module, {})[name] = tensor.detach()
@@ -119,12 +118,11 @@ class Sites:
 
     def _head_tensors(self, fitted: Fitted) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """Each with the module that holds its original, and with those that are tied to that."""
-        unties = fitted.plan.holder.coverage.unties
         for head_path, head in fitted.heads.items():
             for suffix, tensor in head_tools.tensors_of(head).items():
                 path, _, name = (head_path + suffix).rpartition(".")
                 module = self.model.get_submodule(path)
-                if not unties:
+                if head_path not in fitted.untied:
                     for holder, alias in self.holders[id(own_tensors(module)[name])]:
                         yield holder, alias, tensor
                     continue
@@ -141,6 +139,7 @@ class Sites:
             draft.steps[linear.head_site] = Steps([Down(weight.T if is_conv1d(module) else weight, bias=bias)])
             draft.openings.append(functools.partial(linear.open, "has_heads"))
         for name, tensor in tensors.items():
+            tensor = tensor.to(own[name].dtype)
             if tensor.shape != own[name].shape or not torch.equal(tensor, own[name]):
                 draft.tensors[joined_path(self.places[module].path, name)] = tensor
                 draft.openings.append(functools.partial(self._open_owner, module, linear is None))
@@ -157,8 +156,8 @@ class Sites:
 
     def _labels(self, fitted: Fitted) -> tuple[str, ...] | None:
         """Those that `load_adapter` would leave in the model's config."""
-        if fitted.labels:
-            return tuple(fitted.labels)
+        if fitted.stored.labels:
+            return tuple(fitted.stored.labels)
         heads = {name: fitted.heads.get(self.head_paths[name], head) for name, head in self.own_heads.items()}
         counts, own = head_tools.label_counts(heads), self.plain.labels
         return own if own is None or not counts or len(own) in counts else tuple(f"LABEL_{i}" for i in range(counts[0]))

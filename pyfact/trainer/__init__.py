@@ -11,7 +11,9 @@ from transformers import Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..checkpoints import format as adapter_format
-from ..checkpoints.adapter import install, save_adapter
+from ..checkpoints.loading import install
+from ..checkpoints.saving import save_adapter
+from ..checkpoints.stored import AdapterError
 from ..models.holder import require_holder
 from . import with_trl
 from .snapshot import Snapshot, moving_tensors
@@ -132,7 +134,7 @@ class AdapterTrainer(Trainer):
         model = self.model if model is None else model
         stored, config = adapter_format.read(Path(resume_from_checkpoint)), require_holder(model)[1].config
         if stored.config != config:
-            raise adapter_format.AdapterError(
+            raise AdapterError(
                 f"cannot resume from {resume_from_checkpoint}: it has {stored.config}, and the model has {config}"
             )
         install(model, stored, resume_from_checkpoint)

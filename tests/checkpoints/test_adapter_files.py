@@ -1,7 +1,7 @@
-import copy
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import pyfact
 from pyfact import AdapterError, FacTConfig, UniAdapterConfig
+from pyfact.checkpoints import format as adapter_format
 from tests import zoo
 from tests.oracle import ROOT, assert_near
 
@@ -123,7 +124,7 @@ def edit_bytes(change):
 @pytest.mark.parametrize(
     "damage, message",
     [
-        (describe(format_version=3), "format version 3.*upgrade"),
+        (describe(format_version=4), "format version 4.*upgrade"),
         (describe(format="other"), "not written by pyfact"),
         (describe(method="magic"), "method 'magic' is unknown"),
         (describe(tensors="../x.safetensors"), "same folder"),
@@ -167,8 +168,8 @@ def test_other_weights_of_the_same_shape(tmp_path):
     model, other = zoo.trained("vit", FacTConfig()), zoo.build("vit", seed=9)
     model.name_or_path = "acme/first"
     pyfact.save_adapter(model, tmp_path)
-    with pytest.warns(UserWarning, match="weights differ"):
-        pyfact.load_adapter(copy.deepcopy(other), tmp_path)
+    with pytest.raises(AdapterError, match="weights differ"):
+        pyfact.load_adapter(other, tmp_path)
     other.name_or_path = "acme/second"
     with pytest.raises(AdapterError, match="trained on the backbone acme/first, and this is acme/second"):
         pyfact.load_adapter(other, tmp_path)
@@ -194,6 +195,40 @@ def test_an_interrupted_save_keeps_the_last_adapter(fails_at, tmp_path, monkeypa
     assert torch.equal(zoo.run(pyfact.load_adapter(zoo.build("vit"), tmp_path)), zoo.run(old))
     pyfact.save_adapter(zoo.trained("vit", FacTConfig(rank=2)), tmp_path)
     assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
+
+
+def test_saves_and_loads_at_once_always_find_a_whole_adapter(tmp_path):
+    models = [zoo.trained("vit", FacTConfig(rank=2), seed=seed) for seed in (1, 2)]
+    pyfact.save_adapter(models[0], tmp_path)
+    with ThreadPoolExecutor(3) as threads:
+        saves = [threads.submit(lambda m: [pyfact.save_adapter(m, tmp_path) for _ in range(10)], m) for m in models]
+        while not all(save.done() for save in saves):
+            assert not adapter_format.read(tmp_path).damaged
+        assert [len(save.result()) for save in saves] == [10, 10]
+    loaded = zoo.run(pyfact.load_adapter(zoo.build("vit"), tmp_path))
+    assert any(torch.equal(loaded, zoo.run(model)) for model in models)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_metadata_that_no_load_would_read_replaces_nothing(tmp_path):
+    model = zoo.trained("vit", FacTConfig())
+    pyfact.save_adapter(model, tmp_path)
+    with pytest.raises(ValueError, match="not saving: with this metadata"):
+        pyfact.save_adapter(model, tmp_path, metadata={"notes": "x" * 2**24})
+    assert torch.equal(zoo.run(pyfact.load_adapter(zoo.build("vit"), tmp_path)), zoo.run(model))
+
+
+def test_what_a_killed_save_left_is_cleared(tmp_path):
+    (tmp_path / ".adapter-0123abcd.safetensors.7dc5cf3f.part").write_text("half")
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig()), tmp_path)
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors"]
+
+
+def test_a_deeper_backbone_is_refused(tmp_path):
+    pyfact.save_adapter(zoo.trained("vit", FacTConfig()), tmp_path)
+    deeper = hf.ViTForImageClassification(hf.ViTConfig(**zoo.SIZE | {"num_hidden_layers": 3}, **zoo.IMAGE))
+    with pytest.raises(AdapterError, match="missing the factors of .*2: it is for 2 blocks"):
+        pyfact.load_adapter(deeper, tmp_path, check_base=False)
 
 
 def test_what_cannot_be_saved(tmp_path):

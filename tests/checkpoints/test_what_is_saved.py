@@ -1,4 +1,4 @@
-"""Whatever trains is saved or named, and a load notices another backbone."""
+"""Whatever trains is saved, and a load notices another backbone."""
 
 import json
 
@@ -31,6 +31,8 @@ def nudge(model):
         ("upernet", "v1", ["vision"], []),
         ("upernet", "v1-head", ["vision"], ["decode_head"]),
         ("upernet", "v2", ["vision"], ["decode_head", "auxiliary_head"]),
+        ("llava", "v3", ["vision", "text"], []),
+        ("upernet", "v3", ["vision"], ["decode_head", "auxiliary_head"]),
     ],
 )
 def test_released_files_keep_their_meaning(name, version, towers, heads, tmp_path):
@@ -66,21 +68,26 @@ def test_a_parameter_can_be_part_of_the_head(tmp_path):
     assert pyfact.remove_adapter(loaded).logit_scale == zoo.build("clip").logit_scale != model.logit_scale
 
 
-def test_what_the_user_unfroze_is_saved_and_named(tmp_path):
+def test_what_the_user_unfroze_is_saved(tmp_path):
     model = adapted("llama", TT)
     model.model.norm.requires_grad_()
-    with pytest.warns(UserWarning, match="saved by module path: model.norm.weight"):
-        pyfact.save_adapter(nudge(model), tmp_path)
+    pyfact.save_adapter(nudge(model), tmp_path)
     loaded = pyfact.load_adapter(build("llama"), tmp_path)
     assert torch.equal(run("llama", loaded), run("llama", model))
     assert torch.equal(run("llama", pyfact.remove_adapter(loaded)), run("llama", build("llama")))
 
 
-def test_what_changed_and_was_frozen_again_is_named(tmp_path):
+def test_what_changed_while_frozen_is_saved_and_stays_frozen(tmp_path):
     model = adapted("llama", TT)
     model.model.norm.weight.data += 1
-    with pytest.warns(UserWarning, match="frozen, so not saved: model.norm.weight"):
-        pyfact.save_adapter(model, tmp_path)
+    pyfact.save_adapter(model, tmp_path)
+    loaded = pyfact.load_adapter(build("llama"), tmp_path)
+    assert torch.equal(run("llama", loaded), run("llama", model)) and not loaded.model.norm.weight.requires_grad
+    with pytest.raises(ValueError, match="model.norm.weight changed"), pyfact.disable_adapter(model):
+        pass
+    assert torch.equal(run("llama", loaded), run("llama", model))
+    with pytest.warns(UserWarning, match="model.norm.weight changed"):
+        pyfact.remove_adapter(model)
 
 
 def test_statistics_outside_the_head_are_saved(tmp_path):
@@ -97,21 +104,13 @@ def test_statistics_outside_the_head_are_saved(tmp_path):
     assert torch.equal(zoo.run(pyfact.remove_adapter(loaded)), zoo.run(normed()))
 
 
-def test_a_lora_export_holds_or_names_what_else_trains(tmp_path):
+def test_a_lora_export_holds_what_else_trains(tmp_path):
     peft = pytest.importorskip("peft")
     model = zoo.adapted("vit", TT)
     model.vit.layernorm.requires_grad_()
     with pyfact.disable_adapter(nudge(model)):
         pyfact.export_lora(model, tmp_path)
     assert_near(zoo.run(peft.PeftModel.from_pretrained(zoo.build("vit"), tmp_path)), zoo.run(model), 1e-5)
-    model.vit.embeddings.cls_token.requires_grad_()
-    with pytest.warns(UserWarning, match="no place for: vit.embeddings.cls_token"):
-        pyfact.export_lora(model, tmp_path)
-
-
-def test_save_pretrained_says_that_the_adapter_is_lost(tmp_path):
-    with pytest.warns(UserWarning, match="drop the adapter"):
-        adapted("llama", TT).save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("path", ["model.layers.1.mlp.up_proj", "model.layers.0.input_layernorm", "model.embed_tokens"])
@@ -119,8 +118,15 @@ def test_another_backbone_is_noticed(path, tmp_path):
     pyfact.save_adapter(adapted("llama", TT), tmp_path)
     other = build("llama")
     other.get_submodule(path).weight.data *= 1.05
-    with pytest.warns(UserWarning, match=f"weights differ .* in {path}.weight$"):
+    with pytest.raises(AdapterError, match=rf"weights differ in {path}.weight\."):
         pyfact.load_adapter(other, tmp_path)
+
+
+def test_an_adapters_own_merge_is_refused(tmp_path):
+    model = zoo.randomize(pyfact.apply(build("llama"), FacTConfig(scale=0.01)))
+    pyfact.save_adapter(model, tmp_path)
+    with pytest.raises(AdapterError, match="If they hold its merge"):
+        pyfact.load_adapter(pyfact.merge(model), tmp_path)
 
 
 def test_another_backbone_with_another_name_is_refused(tmp_path):

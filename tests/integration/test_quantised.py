@@ -86,7 +86,7 @@ def test_a_quantised_copy_is_the_same_backbone_and_no_other_is(name, kind, tmp_p
     for path, parameter in other.named_parameters():
         if ".mlp." in path and parameter.dim() == 2:
             parameter.data = parameter.data.flip(0)
-    with pytest.warns(UserWarning, match="weights differ"):
+    with pytest.raises(pyfact.AdapterError, match="weights differ"):
         pyfact.load_adapter(other, tmp_path / "rounded")
 
 

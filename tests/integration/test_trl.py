@@ -185,7 +185,6 @@ def test_a_given_reference_is_kept_and_none_is_made_without_need(tmp_path):
     assert trainer_for("GRPO", policy(), tmp_path, beta=0.0).ref_model is None
 
 
-@pytest.mark.xfail(strict=True, reason="the bindings read the rate from the config, and not from an nn.Dropout")
 def test_disable_dropout_reaches_the_adapter(tmp_path):
     dropping = FacTConfig("lora", 4, dropout=0.5)
     assert logged(trainer_for("DPO", policy(dropping), tmp_path, disable_dropout=False), "loss")[0] != LN_2

@@ -67,6 +67,15 @@ def test_towers_can_be_chosen():
     assert [name for name, _ in model.pyfact.named_children()] == ["vision"]
 
 
+def test_a_unet_has_no_head():
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    with torch.device("meta"):
+        unet = diffusers.UNet2DConditionModel(block_out_channels=[32], cross_attention_dim=32, **blocks)
+    trained = [path for path, p in pyfact.apply(unet, FacTConfig()).named_parameters() if p.requires_grad]
+    assert {path.partition(".")[0] for path in trained} == {"pyfact"}
+
+
 def test_a_wrappers_own_head_trains():
     model = nn.ModuleDict({"backbone": zoo.build("vit").vit, "head": nn.Linear(32, 2)})
     assert pyfact.apply(model, FacTConfig()).head.weight.requires_grad
@@ -176,10 +185,18 @@ def test_a_linear_that_is_neither_called_nor_read_is_caught(own_families):
         pyfact.apply(nn.Sequential(Bypass()), FacTConfig())(torch.randn(2, 8))
 
 
-def test_merging_into_bf16_reports_the_loss():
-    model = pyfact.apply(zoo.build("vit").bfloat16(), FacTConfig(scale=1e-3))
-    with pytest.warns(UserWarning, match=r"loses \d+% of the update"):
-        pyfact.merge(zoo.randomize(model))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_merging_into_half_precision_keeps_a_small_update(dtype):
+    def weights(model):
+        return torch.cat([p.detach().double().flatten() for p in model.vit.parameters()])
+
+    model = zoo.randomize(pyfact.apply(zoo.build("vit").to(dtype), FacTConfig(scale=torch.finfo(dtype).eps / 100)))
+    before = weights(model)
+    update = weights(pyfact.merge(copy.deepcopy(model).double())) - before
+    again = weights(pyfact.merge(copy.deepcopy(model)))
+    added = weights(pyfact.merge(model)) - before
+    assert added @ update / (update @ update) == pytest.approx(1, abs=0.15)
+    assert torch.equal(weights(model), again) and {p.dtype for p in model.parameters()} == {dtype}
 
 
 @pytest.mark.parametrize("kind", ["tt", "tucker", "matrix_batch"])

@@ -224,3 +224,12 @@ def test_the_pool_keeps_ties_and_takes_no_memory_for_the_backbone():
     twin = pyfact.AdapterPool(plain)._model
     assert twin.lm_head.weight is twin.model.embed_tokens.weight
     assert [own.data_ptr() for own in twin.parameters()] == [given.data_ptr() for given in plain.parameters()]
+
+
+@pytest.mark.parametrize("head", [None, ["classifier", "vit.layernorm"]])
+def test_loading_and_merging_into_the_model_leave_its_pool_alone(plain, pool, head, tmp_path):
+    before = logits(pool)
+    pyfact.load_adapter(plain, save(plain, pyfact.FacTConfig(head=head), tmp_path))
+    assert torch.equal(logits(pool), before)
+    pyfact.merge(plain)
+    assert torch.equal(logits(pool), before)

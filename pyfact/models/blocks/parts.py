@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...nn.factors import tensor_of
 from ..family import class_name
+from ..state.masters import half_dtype_of
 
 _NORMS = ("torch.nn.modules.normalization.LayerNorm", "timm.layers.norm.LayerNorm")
 _ACTIVATIONS = {
@@ -90,11 +91,13 @@ class Part:
         That differs by class, by device, by autocast and by torch's version, so a copy of the module is tried.
         """
         casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        of_gain = half_dtype_of(self.module) or of_gain
         key = given, of_gain, device.type, casts and torch.get_autocast_dtype(device.type)
         if key not in self.result_dtypes:
             with _disable_current_modes(), torch.no_grad():  # a checkpoint's two runs must show the same ops
                 own = self.module._parameters | self.module._buffers
-                ones = {name: t if t is None else torch.ones_like(t, device=device) for name, t in own.items()}
+                like = torch.empty(0, dtype=of_gain, device=device)
+                ones = {name: t if t is None else like.new_ones(t.shape) for name, t in own.items()}
                 trial = _copy_with(self.module, ones)
                 x = torch.ones(1, 1, len(tensor_of(trial, self.gain_name or "weight")), dtype=given, device=device)
                 self.result_dtypes[key] = type(trial).forward(trial, x).dtype

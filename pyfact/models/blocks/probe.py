@@ -62,7 +62,7 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], replaced: Shapes, 
         return _AnyAttention()
     clone = nn.Module().eval()
     settings = {name: value for name, value in vars(module).items() if name not in vars(clone)}
-    for ours in ("forward", "feed_forward_chunk", "binding", "_compiled_call_impl"):
+    for ours in ("forward", "feed_forward_chunk", "binding", "_compiled_call_impl", "_call_impl"):
         settings.pop(ours, None)
     if hasattr(settings.get("config"), "_attn_implementation"):
         settings["config"] = copy.deepcopy(settings["config"])

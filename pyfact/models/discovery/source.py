@@ -43,7 +43,9 @@ def weights_read_by(cls: type) -> frozenset[str]:
     names = set()
     for code in (code for function in _functions(cls) for code in _nested(function.__code__)):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        for before, step, after, then in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
+            if (after.argval, then.argval) == ("torch", "Tensor"):  # it only asks for the type, as T5 does
+                continue
             is_read = step.argval in ("weight", "in_proj_weight") and step.opname in ("LOAD_ATTR", "LOAD_CONST")
             # Python 3.13 loads two variables in one step.
             owner = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval

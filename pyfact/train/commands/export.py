@@ -9,7 +9,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from ... import checks
-from ...checkpoints.lora import export_lora
+from ...checkpoints.lora import export_onto
 from ...config import FacTConfig
 from ...models.merging import merge
 from ..notes import some
@@ -61,8 +61,9 @@ def _write_backbone(backbone: PreTrainedModel, draft: Path) -> None:
 
 def _write_lora(task: Task, draft: Path, out: Path) -> None:
     """PEFT and transformers take the config from where they find the backbone, so another config needs a copy."""
-    export_lora(task.model, draft)
-    if (backbone := task.lora_backbone()) is not None:
+    backbone = task.lora_backbone()
+    export_onto(task.model, draft, {} if backbone is None else backbone.state_dict())
+    if backbone is not None:
         _write_backbone(backbone, draft)
         config = json.loads((draft / LORA_CONFIG).read_bytes()) | {"base_model_name_or_path": str(out.resolve())}
         (draft / LORA_CONFIG).write_text(json.dumps(config, indent=2) + "\n")

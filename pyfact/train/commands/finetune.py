@@ -8,8 +8,9 @@ from typing import NamedTuple, cast
 
 from accelerate import Accelerator
 
-from ...checkpoints.adapter import save_adapter
-from ...models.lifecycle import apply, is_sharded
+from ...adapting import apply
+from ...checkpoints.saving import save_adapter
+from ...models.state.tensors import is_sharded
 from ..data.digests import Digests
 from ..data.examples import Splits
 from ..data.holdout import Holdout, Overlap

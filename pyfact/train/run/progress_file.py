@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from ...checkpoints.adapter import whole
 from ...checkpoints.files import replacing, writing_alone
+from ...models.state.tensors import whole
 from ..results.scores import Metrics
 
 

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 from torch import nn
 
-from ...models.lifecycle import is_sharded
+from ...models.state.tensors import is_sharded
 from ..data.examples import Item
 from .feed import Batch, Feed, Workers
 

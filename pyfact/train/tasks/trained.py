@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...checkpoints import format as adapter_format
-from ...checkpoints.adapter import install
+from ...checkpoints.loading import install
 from ..data.examples import CLASSES
 from ..pretrained.backbones import unshadowed
 from ..settings import Settings

@@ -1,0 +1,119 @@
+"""`save_pretrained` and a stock Trainer's checkpoint, on a model that has an adapter.
+
+The folder gets the adapter, for `load_adapter`. Its weights hold the update, so that `from_pretrained` and every other
+reader give the adapted model; where they cannot, `from_pretrained` refuses the folder.
+"""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..compat import transformers as hf
+from ..models.family import Block
+from ..models.holder import Holder
+from ..models.merging import merged_weight, why_not_mergeable
+from ..models.state.tensors import HOLDER, is_cast_of, is_sharded, joined
+from ..nn.frozen import FrozenWeight, stored_weight, weight_of
+from .format import DESCRIPTION, SUBFOLDER
+from .saving import save_adapter
+
+State = dict[str, Tensor]
+
+_MERGED = f"{HOLDER}.merged"  # marks such weights, and holds a few entries of the backbone's own
+_REFUSAL = "these weights lack their adapter, so load the backbone and call pyfact.load_adapter on this folder"
+
+
+def _weight_keys(module: nn.Module, holder: Holder, prefix: str) -> dict[nn.Module, str]:
+    layers = {layer: path for path, layer in module.named_modules() if layer in holder.bindings}
+    return {layer: prefix + joined(path, FrozenWeight(layer).weight_name) for layer, path in layers.items()}
+
+
+def _sample(holder: Holder) -> Tensor:
+    return weight_of(next(iter(holder.bindings))).detach()[0, :64].to("cpu", copy=True).contiguous()
+
+
+def _fold(root: nn.Module, holder: Holder, module: nn.Module, state: State, prefix: str) -> bool:
+    """Whether the update could be added to the weights in `state`. A weight that trains itself must stay apart."""
+    trained = holder.originals.covered(root)
+    if why_not_mergeable(root, holder) or any(stored_weight(layer) in trained for layer in holder.bindings):
+        return False
+    keys = _weight_keys(module, holder, prefix)
+    for index, (layer, binding) in enumerate(holder.bindings.items()):
+        if keys.get(layer) in state:
+            state[keys[layer]] = merged_weight(layer, binding, index).cpu()
+    if module is root:
+        state[prefix + _MERGED] = _sample(holder)
+    return True
+
+
+def _save_beside(root: nn.Module, save: hf.Save) -> None:
+    """Only one process saves a sharded model, so it cannot gather the adapter. The weights' file has all of it."""
+    if save.is_main_process and not is_sharded(root):
+        holds_one = (save.folder / DESCRIPTION).exists()  # which a load would find first
+        outermost = save.model if any(module is root for module in save.model.modules()) else root
+        save_adapter(outermost, save.folder if holds_one else save.folder / SUBFOLDER)
+
+
+def _refuse_loading(save: hf.Save) -> None:
+    if not hasattr(save.model, "main_input_name"):
+        raise ValueError(
+            f"the adapter is saved in {save.folder}, for pyfact.load_adapter, but the weights of this "
+            f"{type(save.model).__name__} cannot hold it, so save_pretrained stops here"
+        )
+    if save.is_main_process:
+        hf.refuse_from_pretrained(save.folder, _REFUSAL)
+
+
+def _on_state_dict(root: nn.Module, holder: Holder, module: nn.Module, state: State, prefix: str, _: object) -> None:
+    save = hf.save_under_way()
+    if save is None or not (module is save.model or (module is root and root in set(save.model.modules()))):
+        return
+    if save.is_pretrained or not hasattr(save.model, "main_input_name"):
+        _save_beside(root, save)
+    if save.is_pretrained and not _fold(root, holder, module, state, prefix):
+        _refuse_loading(save)
+
+
+def _save_pretrained(
+    root: nn.Module, holder: Holder, model: Any, /, save_directory: str | os.PathLike[str], *args: object, **kwargs: Any
+) -> object:
+    """For a caller who brings the `state_dict` along, as accelerate's examples do."""
+    save_as_usual = functools.partial(type(model).save_pretrained, model, save_directory, *args)
+    if kwargs.get("state_dict") is None:
+        return save_as_usual(**kwargs)
+    is_main_process = bool(args[0] if args else kwargs.get("is_main_process", True))
+    save = hf.Save(model, Path(save_directory), True, is_main_process)
+    state = dict(kwargs["state_dict"])
+    _save_beside(root, save)
+    is_folded = _fold(root, holder, model, state, "")
+    result = save_as_usual(**kwargs | {"state_dict": state})
+    if not is_folded:
+        _refuse_loading(save)
+    return result
+
+
+def _on_loading(holder: Holder, root: nn.Module, state: State, prefix: str, *_: object) -> None:
+    """A Trainer that resumes must not get the update twice."""
+    sample = state.pop(prefix + _MERGED, None)
+    if sample is None:
+        return
+    if not (holder.bindings and is_cast_of(_sample(holder), sample)):
+        raise ValueError(
+            "these weights hold their adapter's update, and this model is not the backbone that it was trained on: "
+            "load that backbone, apply the same config, and then resume"
+        )
+    state.update({key: stored_weight(layer) for layer, key in _weight_keys(root, holder, prefix).items()})
+
+
+def join_saves(root: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None:
+    above = dict.fromkeys(ancestor for block in blocks for ancestor in block.ancestors)
+    savers = [module for module in above if hasattr(type(module), "save_pretrained")]
+    for module in dict.fromkeys([root, *savers]):
+        holder.hooks.append(module.register_state_dict_post_hook(functools.partial(_on_state_dict, root, holder)))
+        if hasattr(module, "main_input_name"):
+            holder.override(module, "save_pretrained", functools.partial(_save_pretrained, root, holder, module))
+    holder.hooks.append(root.register_load_state_dict_pre_hook(functools.partial(_on_loading, holder)))

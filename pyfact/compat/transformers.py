@@ -1,0 +1,90 @@
+"""What pyfact knows of transformers beyond its documented interface. Nothing here imports it unless a model has."""
+
+import functools
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether `from_pretrained` took this very parameter from the checkpoint."""
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def weight_files(model: Any) -> list[str]:
+    """Those that a model was loaded from, if they are in its folder or in the usual cache."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    folder = Path(model.name_or_path)
+    if not folder.is_dir():
+        try:
+            revision = getattr(model.config, "_commit_hash", None)
+            config = try_to_load_from_cache(str(model.name_or_path), "config.json", revision=revision)
+        except errors.HFValidationError:  # a folder that is gone
+            return []
+        if not isinstance(config, str):
+            return []
+        folder = Path(config).parent
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return [str(file.absolute()) for file in files]
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    from transformers.modeling_utils import load_state_dict
+
+    return load_state_dict(str(file), weights_only=True)
+
+
+@functools.cache
+def _published_vocabulary(config_class: Any, name: str) -> int | None:
+    try:
+        return config_class.from_pretrained(name).get_text_config().vocab_size
+    except (OSError, ValueError, AttributeError):
+        return None
+
+
+def vocabulary_as_published(model: Any) -> int | None:
+    """None if its config is out of reach."""
+    return _published_vocabulary(type(model.config), str(model.name_or_path))  # type: ignore[arg-type]
+
+
+class Save(NamedTuple):
+    """A call that is writing a model's `state_dict` into a folder."""
+
+    model: nn.Module
+    folder: Path
+    is_pretrained: bool  # for `from_pretrained`; otherwise it is a Trainer's checkpoint of some other kind of model
+    is_main_process: bool
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def save_under_way() -> Save | None:
+    """A module is not told what holds it, so only the stack shows that its `state_dict` is about to be saved."""
+    for frame in _callers():
+        code = frame.f_code
+        if code.co_name == "save_pretrained" and "save_directory" in code.co_varnames:
+            given = frame.f_locals
+            if isinstance(given.get("self"), nn.Module):
+                return Save(given["self"], Path(given["save_directory"]), True, given.get("is_main_process", True))
+        elif code.co_qualname == "Trainer._save":
+            trainer = frame.f_locals["self"]
+            return Save(trainer.model, Path(frame.f_locals["output_dir"]), False, trainer.args.should_save)
+    return None
+
+
+def refuse_from_pretrained(folder: Path, message: str) -> None:
+    """Names a file of weights that is not there, so that `from_pretrained` raises with this message."""
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) | {"transformers_weights": f"{message}.safetensors"}
+    file.write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,174 @@
+"""FacT and LoRA: factors bound to linears."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from torch import nn
+
+from ...config import FacTConfig
+from ...nn.binding import Binding, shared_factors, slot_factors
+from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear, start_reading, stop_reading
+from ...nn.factors import Factors
+from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, like_weight, shape_of
+from ..family import USER_FAMILIES, Block, module_at
+from ..fusion import fuse
+from ..holder import Holder
+from ..placement import Placement
+from ..readers import Reading, readings_in
+from . import fact_choice
+from .adaptable import why_not_adaptable
+from .base import Attachment, Choice
+from .first_call import check_first_call
+
+
+class RankDropout(nn.Dropout):
+    """The rate of all the adapter's layers, where a trainer that sets every `nn.Dropout`'s `p` finds it."""
+
+    def __init__(self, rate: float, bindings: list[Binding]) -> None:
+        super().__init__(rate)
+        self.bindings = bindings
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)  # type: ignore[arg-type]
+        for binding in vars(self).get("bindings", ()) if name == "p" else ():
+            binding.config = dataclasses.replace(binding.config, dropout=value)
+
+
+class FacTAttachment(Attachment):
+    def __init__(self, model: nn.Module, blocks: Sequence[Block], holder: Holder, config: FacTConfig) -> None:
+        super().__init__()
+        self.holder = holder
+        self.config = config
+        self.blocks = blocks
+        self.readings: dict[nn.Module, Reading] = {}  # for the layers whose weight a parent may read
+        self.attentions: list[nn.Module] = []  # each nn.MultiheadAttention with an adapted projection
+        by_path: dict[str, list[Placement]] = {}
+        for placement in holder.placements:
+            by_path.setdefault(placement.path, []).append(placement)
+        block_of = {f"{block.path}.{linear.path}": block for block in blocks for linear in block.linears}
+        refused: dict[str, str] = {}
+        for path, placements in by_path.items():
+            block = block_of.get(path)
+            owner_path = path.rpartition(".")[0] if block is None else block.path
+            owner = model.get_submodule(owner_path)
+            name = path.removeprefix(owner_path).lstrip(".")
+            reading = readings_in(owner, [name]).get(name)
+            if reason := why_not_adaptable(owner.get_submodule(name), reading):
+                refused[path] = reason
+                continue
+            self._bind(owner.get_submodule(name), placements)
+            self._note_readers(owner, name, reading)
+            if block is not None:
+                holder.adapted_blocks[block.module] = None if config.fuse_blocks else "fuse_blocks is off"
+        if refused:
+            raise ValueError(f"FacT cannot adapt {fact_choice.listed(refused)}")
+
+    def _bind(self, layer: nn.Module, placements: Sequence[Placement]) -> None:
+        like = like_weight(layer)
+        rows, columns = shape_of(layer)
+        block = placements[0].block
+        shared = self.holder.add(placements[0].shared, shared_factors(self.config, block, like))
+        slots: list[Factors | None] = []
+        widths: list[int] = []
+        for placement in sorted(placements, key=lambda placement: placement.rows):
+            gap = placement.rows[0] - sum(widths)
+            if gap < 0:
+                raise ValueError(f"it adapts some rows of {placement.path} twice")
+            if gap:
+                slots.append(None)
+                widths.append(gap)
+            factors = slot_factors(self.config, block, (placement.height, columns), like, placement.rank)
+            slots.append(self.holder.add(placement.key, factors))
+            widths.append(placement.height)
+        if sum(widths) < rows:
+            slots.append(None)
+            widths.append(rows - sum(widths))
+        self.bindings[layer] = Binding(self.config, block, shared, slots, tuple(widths), self.holder.switch)
+
+    def _note_readers(self, owner: nn.Module, path: str, reading: Reading | None) -> None:
+        layer, parent = owner.get_submodule(path), owner.get_submodule(path.rpartition(".")[0])
+        if reading is not None and type(layer) in (*PLAIN_LINEARS, *PLAIN_ATTENTIONS):
+            self.readings[layer] = reading
+        self.attentions += [module for module in (layer, parent) if type(module) in PLAIN_ATTENTIONS]
+
+    def _rebind(self, layer: nn.Module, binding: Binding) -> None:
+        holder = self.holder
+        holder.override(layer, "binding", binding)
+        if not is_plain(layer):
+            holder.hooks.append(layer.register_forward_hook(binding.after_forward, prepend=True, with_kwargs=True))
+        elif isinstance(layer, nn.Linear):
+            holder.reclass(layer, FacTReadLinear if layer in self.readings else FacTLinear)
+        else:
+            holder.override(layer, "forward", functools.partial(binding.conv1d_forward, layer))
+
+    def attach(self) -> None:
+        holder = self.holder
+        for attention in dict.fromkeys(self.attentions):
+            holder.override(attention, "binding", self.bindings.get(attention))
+            holder.reclass(attention, FacTAttention)
+        for layer, binding in self.bindings.items():
+            if layer not in self.attentions:
+                self._rebind(layer, binding)
+        holder.bindings = dict(self.bindings)
+        if self.config.dropout:
+            holder.add_module("dropout", RankDropout(self.config.dropout, list(self.bindings.values())))
+        for reader in dict.fromkeys(module for reading in self.readings.values() for module in reading.readers):
+            holder.hooks.append(reader.register_forward_pre_hook(start_reading))
+            holder.hooks.append(reader.register_forward_hook(stop_reading, always_call=True))
+        adapted = [block for block in self.blocks if block.module in holder.adapted_blocks]
+        if self.config.fuse_blocks:
+            fuse(holder, adapted)
+        for block in adapted:
+            if block.layer == 0 and block.family in USER_FAMILIES:
+                check_first_call(holder, block, self._always_called(block))
+            for ancestor in block.ancestors:
+                if isinstance(ancestor, nn.TransformerEncoder):  # its nested tensors reach no layer of ours
+                    holder.override(ancestor, "use_nested_tensor", False)
+
+    def _always_called(self, block: Block) -> list[str]:
+        layers = {
+            linear.path: block.module.get_submodule(linear.path)
+            for linear in block.linears
+            if not linear.roles[0].startswith("cross_")
+        }
+        return [path for path, layer in layers.items() if layer in self.bindings and layer not in self.readings]
+
+
+def _by_role(blocks: Sequence[Block]) -> dict[tuple[str, int, str], Placement]:
+    return {
+        (placement.tower, placement.layer, placement.role): placement
+        for block in blocks
+        for linear in block.linears
+        for segments in ([linear.whole], linear.segments)
+        for placement in fact_choice.placements_of(block, linear, segments)
+    }
+
+
+class FacT:
+    config_class = FacTConfig
+    why_not_foldable = None
+
+    def choose(self, config: FacTConfig, blocks: Sequence[Block]) -> Choice:
+        return fact_choice.choose(config, blocks)
+
+    def locate(self, model: nn.Module, blocks: Sequence[Block], stored: Sequence[Placement]) -> list[Placement]:
+        by_role = functools.cache(functools.partial(_by_role, blocks))
+
+        def located(placement: Placement) -> Placement:
+            layer = module_at(model, placement.path)
+            if layer is not None and is_linear(layer) and shape_of(layer) == placement.shape:
+                return placement
+            found = by_role().get((placement.tower, placement.layer, placement.role))
+            if found is None:
+                raise ValueError(f"it holds {placement.key}, for which this model has no place: no {placement.path}")
+            wanted, offered = ([own.height, own.shape[1]] for own in (placement, found))
+            if wanted != offered:
+                raise ValueError(f"the weight of {placement.key} has shape {wanted}, but this model has {offered}")
+            return placement._replace(path=found.path, shape=found.shape, rows=found.rows)
+
+        return [located(placement) for placement in stored]
+
+    def bind(self, model: nn.Module, blocks: Sequence[Block], holder: Holder) -> Attachment:
+        assert isinstance(holder.config, FacTConfig)
+        return FacTAttachment(model, blocks, holder, holder.config)

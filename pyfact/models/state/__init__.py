@@ -1,0 +1,1 @@
+"""What an adapted model carries beside its factors."""

@@ -1,0 +1,185 @@
+"""Whatever trains is kept in fp32, also in a half-precision model, whose spacing would swallow most updates.
+
+The module that owns such a tensor still computes in the model's dtype. A layer runs under autocast for that. A larger
+module, such as one with a class token, reads rounded copies while it runs, so that its children run as they did.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...nn.factors import keeping_fp32
+from ...numerics import HALVES
+from ..discovery.source import weights_read_by
+from ..family import module_at
+from .tensors import HOLDER, joined, own_modules
+
+Rounding = Callable[[Tensor, torch.dtype], Tensor]
+
+
+@dataclass(eq=False)
+class _Owner:
+    """A module that computes with master tensors."""
+
+    module: nn.Module
+    dtype: torch.dtype  # what they would be in, had they followed the model's casts
+    is_root: bool  # then its output may be a loss, and stays as it is
+    names: set[str] = field(default_factory=set)
+    reads_a_child: bool = False  # it computes with a child's master weight, and may never call that child
+    running: int = 0  # calls under way, on all threads
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        members = self.module._parameters | self.module._buffers
+        return [tensor for name in self.names if (tensor := members.get(name)) is not None]
+
+    def convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """Stands in for `_apply`, through which every cast and move goes."""
+        self.dtype = function(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        self.wrap_call()
+        return type(self.module)._apply(self.module, keeping_fp32(function, self.tensors), recurse)
+
+    @property
+    def is_layer(self) -> bool:
+        return not self.module._modules or isinstance(self.module, nn.MultiheadAttention)
+
+    def wrap_call(self) -> None:
+        """Around the whole call, since transformers and accelerate put their own `forward` on a module at will."""
+        if self.dtype in HALVES:
+            vars(self.module)["_call_impl"] = self.call
+        else:
+            vars(self.module).pop("_call_impl", None)
+
+    def call(self, *args: object, **kwargs: object) -> object:
+        def forward() -> object:
+            return nn.Module._call_impl(self.module, *args, **kwargs)
+
+        inner = forward if self.is_layer else functools.partial(_on_rounded_copies, self, forward)
+        if not (self.is_layer or self.reads_a_child):
+            return inner()
+        return _under_autocast(self, inner, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+
+    def release(self) -> None:
+        for name in ("_apply", "_call_impl"):
+            vars(self.module).pop(name, None)
+
+
+def half_dtype_of(module: nn.Module) -> torch.dtype | None:
+    """For a module that has master tensors in a half-precision model: the dtype that it computes in."""
+    owner = getattr(vars(module).get("_call_impl"), "__self__", None)
+    return owner.dtype if isinstance(owner, _Owner) else None
+
+
+def _under_autocast(owner: _Owner, forward: Callable[[], object], given: list[Tensor]) -> object:
+    device = given[0].device.type if given else "cpu"
+    if device == "meta":
+        return forward()
+    if torch.is_autocast_enabled(device):
+        output = forward()
+        narrows = not any([tensor.is_floating_point() for tensor in given])  # autocast leaves a look-up alone
+    else:
+        with torch.autocast(device, owner.dtype):
+            output = forward()
+        narrows = True
+    if owner.is_root or not narrows:
+        return output
+    return tree_map_only(Tensor, lambda y: y.to(owner.dtype) if y.dtype == torch.float32 else y, output)
+
+
+def _on_rounded_copies(owner: _Owner, forward: Callable[[], object]) -> object:
+    """An instance's own attribute is found before its parameter of that name."""
+    settings = owner.module.__dict__
+    names = [name for name in sorted(owner.names) if name in owner.module._parameters]
+    owner.running += 1
+    for name in names:
+        settings[name] = owner.module._parameters[name].to(owner.dtype)  # type: ignore[union-attr]
+    try:
+        return forward()
+    finally:
+        owner.running -= 1
+        for name in () if owner.running else names:
+            settings.pop(name, None)
+
+
+def _vectors(module: nn.Module) -> list[str]:
+    """A norm takes its gain, offset and statistics in one dtype."""
+    members = module._parameters | module._buffers
+    return [name for name, t in members.items() if t is not None and t.is_floating_point() and t.dim() < 2]
+
+
+class Masters:
+    def __init__(self) -> None:
+        self.owners: dict[str, _Owner] = {}  # by path
+        self.held: dict[nn.Module, set[nn.Parameter]] = {}
+
+    def dtype_at(self, path: str, tensor: Tensor) -> torch.dtype:
+        """What the tensor at this path would be in, if it did not train."""
+        place, _, name = path.rpartition(".")
+        owner = self.owners.get(place)
+        return owner.dtype if owner is not None and name in owner.names else tensor.dtype
+
+    def unheld(self, model: nn.Module) -> list[nn.Parameter]:
+        """The parameters that should be masters and are not. This runs before every forward pass."""
+        found = []
+        for path, owner in self.owners.items():  # a resize builds a new output layer, in the dtype of the old weight
+            module = module_at(model, path) if path else model
+            if module is not None and module is not owner.module and module not in self.held:
+                found += [p for name, p in module._parameters.items() if p is not None and name in owner.names]
+        stack = [model]
+        for module in stack:
+            for parameter in module._parameters.values():
+                if parameter is not None and parameter.requires_grad and type(parameter) is nn.Parameter:
+                    found += [] if parameter in self.held.get(module, ()) else [parameter]
+            stack += [child for name, child in module._modules.items() if child is not None and name != HOLDER]
+        return found
+
+    def _owner_at(self, model: nn.Module, path: str, dtype: torch.dtype) -> _Owner:
+        module = model.get_submodule(path)
+        owner = next((owner for owner in self.owners.values() if owner.module is module), None)
+        if owner is None:
+            owner = _Owner(module, dtype, is_root=module is model)
+            vars(module)["_apply"] = owner.convert
+            owner.wrap_call()
+        self.owners[path] = owner
+        return owner
+
+    def hold(self, model: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
+        """Makes masters of these, in every module that holds one."""
+        wanted = set(parameters)
+        homes = [
+            (path, name, parameter)
+            for path, module in own_modules(model)
+            for name, parameter in module._parameters.items()
+            if parameter is not None and parameter in wanted
+        ]
+        dtypes = {parameter: parameter.dtype for _, _, parameter in homes}
+        for path, name, parameter in homes:
+            if (dtype := self.dtype_at(joined(path, name), parameter)) in HALVES:
+                dtypes[parameter] = dtype
+        for path, name, parameter in homes:
+            owner = self._owner_at(model, path, dtypes[parameter])
+            owner.names |= {name, *(_vectors(owner.module) if owner.is_layer else ())}
+            self.held.setdefault(owner.module, set()).add(parameter)
+            for tensor in owner.tensors:
+                if tensor.dtype in HALVES:
+                    tensor.data = tensor.data.float()
+                    tensor.grad = None if tensor.grad is None else tensor.grad.float()
+            parent, _, child = path.rpartition(".")
+            if child in weights_read_by(type(model.get_submodule(parent))):  # type: ignore[arg-type]
+                self._owner_at(model, parent, dtypes[parameter]).reads_a_child = True
+
+    def release(self, rounding: Rounding = Tensor.to) -> None:
+        """Gives each tensor the dtype that the model's other tensors have."""
+        for owner in self.owners.values():
+            for tensor in owner.tensors if owner.dtype in HALVES else ():
+                if tensor.dtype == torch.float32:
+                    tensor.grad = None
+                    tensor.data = rounding(tensor.data, owner.dtype)
+        for owner in self.owners.values():
+            owner.release()
+        self.owners = {}
+        self.held = {}

@@ -1,0 +1,72 @@
+"""What modules and configs say about a model's tensors: sizes and ties. It must follow when we swap a tensor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torch import Tensor, nn
+
+from ..discovery.source import names_in_forward
+from .tensors import own_modules
+
+_SIZES = ((nn.Linear, "out_features"), (nn.Embedding, "num_embeddings"), (nn.modules.conv._ConvNd, "out_channels"))
+
+
+def _table(model: nn.Module, getter: str) -> Tensor | None:
+    with suppress(NotImplementedError, AttributeError, TypeError):  # it has none
+        return getattr(model, getter)()._parameters.get("weight")
+    return None
+
+
+def vocabulary_of(model: nn.Module) -> int | None:
+    """The number of rows of the first token embedding."""
+    for _, module in own_modules(model):
+        with suppress(NotImplementedError, AttributeError, TypeError):
+            if isinstance(embedding := module.get_input_embeddings(), nn.Embedding):  # type: ignore[operator]
+                return len(embedding.weight)
+    return None
+
+
+def _sizes(model: nn.Module) -> dict[nn.Module, int]:
+    weights = {module: module._parameters.get("weight") for _, module in own_modules(model)}
+    return {module: len(weight) for module, weight in weights.items() if weight is not None and weight.dim() > 1}
+
+
+def _embeddings(model: nn.Module) -> dict[nn.Module, tuple[int, bool]]:
+    """For each of transformers' models: the length of its input table, and whether its output table is that."""
+    found = {}
+    for _, module in own_modules(model):
+        if hasattr(module, "main_input_name") and (inputs := _table(module, "get_input_embeddings")) is not None:
+            found[module] = len(inputs), _table(module, "get_output_embeddings") is inputs
+    return found
+
+
+def _note_tie(model: nn.Module, is_tied: bool) -> None:
+    if "tie_word_embeddings" in names_in_forward(model):
+        return  # T5's relatives scale their output by this flag
+    for config in (model.config, model.config.get_text_config()):  # type: ignore[operator, union-attr]
+        if hasattr(config, "tie_word_embeddings"):
+            config.tie_word_embeddings = is_tied
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)  # type: ignore[operator]
+
+
+def _note_vocabulary(model: nn.Module, before: int, now: int) -> None:
+    for record in (model, model.config.get_text_config()):  # type: ignore[operator, union-attr]
+        if getattr(record, "vocab_size", None) == before:
+            record.vocab_size = now
+
+
+@contextmanager
+def records_following(model: nn.Module) -> Iterator[None]:
+    sizes = _sizes(model)
+    embeddings = _embeddings(model)
+    yield
+    for module, size in _sizes(model).items():
+        for kind, attribute in _SIZES if sizes.get(module, size) != size else ():
+            if isinstance(module, kind):
+                setattr(module, attribute, size)
+    for module, (length, is_tied) in _embeddings(model).items():
+        length_before, was_tied = embeddings.get(module, (length, is_tied))
+        if length != length_before:
+            _note_vocabulary(module, length_before, length)
+        if is_tied != was_tied:
+            _note_tie(module, is_tied)
