@@ -40,7 +40,8 @@ def test_a_replayed_step_on_triton_equals_a_first_one(name, config, autocast, mo
     other = zoo.randomize(zoo.redraw(copy.deepcopy(recorded), seed=7), seed=8).train()
     expected = step(other)
     replay.forget()
-    step(recorded), step(recorded)
+    for _ in range(3):  # the self-check does the work again beside the first replay
+        step(recorded)
     for method in ("linear", "linear_backward", "adapter", "adapter_backward"):
         monkeypatch.setattr(Triton, method, None)  # a replay calls none of them
     torch.testing.assert_close(step(other), expected, **({} if GPU == "cuda" else {"rtol": 0, "atol": 0}))
