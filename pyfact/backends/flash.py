@@ -42,7 +42,7 @@ def kernel_for(
 
 @torch.compiler.assume_constant_result
 def _flash_is_enabled() -> bool:
-    return torch.backends.cuda.flash_sdp_enabled()
+    return torch._C._get_flash_sdp_enabled()
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
