@@ -5,12 +5,19 @@
 
 namespace pyfact::PYFACT_LEVEL {
 
-// Adds the lanes of `lanes` to one sum of their type.
-template <class Sums>
-PYFACT_INLINE void add_lanes(Sums lanes, float* at) {
-  auto total = load_bytes<decltype(sum(lanes))>(at, sizeof(float));
-  total += sum(lanes);
-  store_bytes(at, total, sizeof(float));
+// out[j] gains the sum of the lanes of vector j, in their type. The vectors are folded together, which saves shuffles.
+template <class Sums, int Width>
+PYFACT_INLINE void add_lanes(Sums (&vectors)[Width], float* out) {
+  PYFACT_EACH(round, kHalvings) {
+    const int half = Width / 2 >> round;
+    if (half == 0) vectors[0] = fold(vectors[0], vectors[0]);
+    PYFACT_EACH(j, half) vectors[j] = fold(vectors[j], vectors[j + half]);
+  }
+  PYFACT_EACH(j, Width) {
+    auto total = vectors[0][j * kLanes / Width];
+    total += load_bytes<decltype(total)>(out + j, sizeof total);
+    store_bytes(out + j, total, sizeof total);
+  }
 }
 
 // out[Height, Width] += a b^T, for the outer indices of b from `outer` on.
@@ -40,7 +47,7 @@ PYFACT_INLINE void add_inner_products(Left a, const Source& b, Index outer, floa
     for (Index word = 0; word < whole_words; word += kLanes) step(word, kStepEntries);
   });
   if (rest > 0) step(whole_words, rest);
-  PYFACT_EACH(i, Height) PYFACT_EACH(j, Width) add_lanes(sums[i][j], out + i * stride + j);
+  PYFACT_EACH(i, Height) add_lanes(sums[i], out + i * stride);
 }
 
 // The same, `Width` columns at a time. Kept out of line, so that its pointers fit in registers.

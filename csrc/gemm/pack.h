@@ -132,8 +132,8 @@ PYFACT_INLINE void pack_across(const Source& source, const Panels& panels) {
     const Index ahead = (word + kWordsAhead) * Dot::kEntries;
     for (Index inner = ahead; inner < min(source.inner_size(), ahead + Dot::kEntries); ++inner)
       source.line(0, inner).prefetch(columns);
-    for (Index outer = pack_whole_panels<Dot>(source, word, panels); outer < columns; outer += kLanes)
-      store(panels.at(outer, word), words_across<Dot>(source, outer, word));
+    Index outer = columns < kPanel ? 0 : pack_whole_panels<Dot>(source, word, panels);
+    for (; outer < columns; outer += kLanes) store(panels.at(outer, word), words_across<Dot>(source, outer, word));
   }
 }
 

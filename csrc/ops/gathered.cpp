@@ -17,7 +17,7 @@ constexpr int kRanks = 4, kRows = kLanes / kRanks;  // as many sums as a vector 
 PYFACT_INLINE Vec sums_of(Vec (&vectors)[kLanes]) {
   PYFACT_EACH(round, kHalvings) {
     const int half = kLanes / 2 >> round;
-    PYFACT_EACH(i, half) vectors[i] = zip<false>(vectors[i], vectors[i + half]) + zip<true>(vectors[i], vectors[i + half]);
+    PYFACT_EACH(i, half) vectors[i] = fold(vectors[i], vectors[i + half]);
   }
   return vectors[0];
 }

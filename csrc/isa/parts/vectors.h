@@ -110,9 +110,14 @@ PYFACT_INLINE void transpose(Vec (&square)[kLanes]) {
 
 PYFACT_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
+// Each vector's upper half added to its lower, with the lanes of a and b in turn.
 template <class Vector>
-PYFACT_INLINE auto sum(Vector v) {
-  PYFACT_EACH(round, kHalvings) v = (Vector)zip<false>((Vec)v, (Vec)v) + (Vector)zip<true>((Vec)v, (Vec)v);
+PYFACT_INLINE Vector fold(Vector a, Vector b) {
+  return (Vector)zip<false>((Vec)a, (Vec)b) + (Vector)zip<true>((Vec)a, (Vec)b);
+}
+
+PYFACT_INLINE float sum(Vec v) {
+  PYFACT_EACH(round, kHalvings) v = fold(v, v);
   return v[0];
 }
 
