@@ -75,29 +75,29 @@ TRITON = [
 # The same on every card, and shown only by a later replay than the first: not the self-check's to find.
 HOST = [Bug(REPLAY, "t.shape, t.stride(), t.dtype", "t.shape, t.dtype", REPLAYS, "strides")]
 CPP = [
-    Bug("csrc/gemm.cpp", "{target, stride, !first}", "{target, stride, false}", GEMM, "passes"),
-    Bug("csrc/gemm.cpp", "if (whole < words) step(", "if (whole > words) step(", GEMM, "row"),
-    Bug("csrc/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
-    Bug("csrc/linear.cpp", "    scale_and_drop(u, row, g);\n", "", CALLS, "epilogue and cpp"),
-    Bug("csrc/attention.cpp", "(load(ds + j) - expected)", "load(ds + j)", ATTENTION, "cpp"),
-    Bug("csrc/attention.cpp", "mass == 0 ? 0 : 1 / mass", "1 / mass", ATTENTION, "masks and cpp"),
-    Bug("csrc/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", PFA, "test_shapes and cpp"),
-    Bug("csrc/activation.h", "share + 0.39894228f", "share + 0.3989f", CALLS, "far_from_zero"),
-    Bug("csrc/prologue.h", "first_lanes(x.get(i, n) - mean, n)", "x.get(i, n) - mean", CALLS, "prologues and cpp"),
-    Bug("csrc/pack.h", "if (word + i < words) store(place", "if (word + i + 1 < words) store(place", GEMM, "packed"),
-    Bug("csrc/tile.h", "  strips(micro_kernel<Pairs, 1, Vectors>, 1);\n", "", GEMM, "packed"),
+    Bug("csrc/gemm/gemm.cpp", ".add = !is_first", ".add = false", GEMM, "passes"),
+    Bug("csrc/gemm/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
+    Bug("csrc/gemm/few_rows.h", "if (rest > 0) step(", "if (rest < 0) step(", GEMM, "row"),
+    Bug("csrc/gemm/pack.h", "if (word + i < words) store(", "if (word + i + 1 < words) store(", GEMM, "packed"),
+    Bug("csrc/gemm/tile.h", "    strips(micro_kernel<Dot, 1, Vectors>, 1);\n", "", GEMM, "packed"),
+    Bug("csrc/gemm/expand.h", "rows_per_share <= begin)", "rows_per_share <= end)", GATHERED, "cpp"),
+    Bug("csrc/gemm/expand.h", "weight + rank * up.width", "weight", GATHERED, "own_update and cpp"),
+    Bug("csrc/ops/linear.cpp", "    scale_and_drop(u, row, g);\n", "", CALLS, "epilogue and cpp"),
+    Bug("csrc/ops/attention.cpp", "(load(ds + j) - expected)", "load(ds + j)", ATTENTION, "cpp"),
+    Bug("csrc/ops/attention.cpp", "mass == 0 ? 0 : 1 / mass", "1 / mass", ATTENTION, "masks and cpp"),
+    Bug("csrc/ops/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", PFA, "test_shapes and cpp"),
+    Bug("csrc/ops/activation.h", "share + 0.39894228f", "share + 0.3989f", CALLS, "far_from_zero"),
+    Bug("csrc/ops/prologue.h", "first_lanes(x.get(i, n) - mean, n)", "x.get(i, n) - mean", CALLS, "prologues and cpp"),
+    Bug("csrc/ops/gathered.cpp", "index * g.depth + down.slot", "down.slot", GATHERED, "own_update and cpp"),
     Bug("csrc/parallel.h", "for (Index copy = 1;", "for (Index copy = 2;", CALLS, "threads_share"),
-    Bug("csrc/gathered.cpp", "index * g.depth + down.slot", "down.slot", GATHERED, "own_update and cpp"),
-    Bug("csrc/gathered.h", "rows_per_share <= begin)", "rows_per_share <= end)", GATHERED, "cpp"),
-    Bug("csrc/gathered.h", "weight + rank * up.width", "weight", GATHERED, "own_update and cpp"),
     # Only the baseline level has these lines.
-    Bug("csrc/simd.h", "h, h + 4, h + 1, h + 5", "h, h + 4, h + 1, h + 4", GEMM, "portable"),
-    Bug("csrc/matrix.h", "0xfff + (size >> 13 & 1)", "0xfff", GEMM, "round and portable"),
+    Bug("csrc/isa/parts/vectors.h", "h, h + 4, h + 1, h + 5", "h, h + 4, h + 1, h + 4", GEMM, "portable"),
+    Bug("csrc/isa/portable.h", "0xfff + (size >> 13 & 1)", "0xfff", GEMM, "round and portable"),
 ]
 AMX = [
-    Bug("csrc/amx.h", "row_stride, words));", "row_stride));", GEMM, "amx"),
-    Bug("csrc/amx.h", "_tile_dpbf16ps(3, 5, 7)", "_tile_dpbf16ps(3, 5, 6)", GEMM, "amx"),
-    Bug("csrc/pack.h", "word < padded; ++word", "word < words; ++word", GEMM, "amx"),
+    Bug("csrc/isa/parts/amx_tile.h", "row_stride, words));", "row_stride));", GEMM, "amx"),
+    Bug("csrc/isa/parts/amx_tile.h", "registers<3, 5, 7>", "registers<3, 5, 6>", GEMM, "amx"),
+    Bug("csrc/gemm/pack.h", "word < panels.words; ++word", "word < words; ++word", GEMM, "amx"),
 ]
 TESTS_FAILED = 1
 
