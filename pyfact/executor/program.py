@@ -1,5 +1,7 @@
 """Collects calls, and runs them as one node when a tensor is asked for."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -57,6 +59,10 @@ class Program:
         if value.step >= len(self.finished):
             self.finished = self.finished + self._run([Slot(step, 0) for step in range(len(self.steps))])
         return self.finished[value.step]
+
+    def outside(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
+        """Calls code that is not ours, such as a module, which must run again whenever this program does."""
+        return function(*arguments)
 
     def finish(self, value: Value) -> Tensor:
         """The program's result, which is that of its last call if any is waiting."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .. import backends, checks
-from .blocks.fused import Outcome, listener
+from .blocks.outcomes import Outcome, listener
 from .family import Block, find_blocks
 from .holder import Holder, require_holder, unwrap
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..checkpoints.loading import read_any
 from ..checkpoints.stored import AdapterError
-from ..models.blocks.fused import Outcome, listener
+from ..models.blocks.outcomes import Outcome, listener
 from ..models.holder import unwrap
 from ..nn import quantised
 from . import caches, probe

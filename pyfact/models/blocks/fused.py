@@ -1,12 +1,11 @@
 """Stands in for a block's forward. If the executor might not do the same, the block runs unfused, and says why."""
 
 import inspect
-import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import backends, checks
 from ...ambient import Switch
@@ -15,7 +14,7 @@ from ...nn.binding import is_inference_on_cpu
 from ..anchors import gradient_is_unread
 from ..family import Block, class_name
 from ..layouts import Decoder, OwnAttention, PreNorm
-from . import conventions, unread
+from . import conventions, outcomes, unread
 from .decoder import DecoderBlock
 from .post_norm import PostNormBlock
 from .pre_norm import MlpOnly, PreNormBlock
@@ -32,19 +31,6 @@ class Adapters(Protocol):
 
     def unfused(self, *args: object, **kwargs: object) -> object:
         """The block with its branches, module by module."""
-
-
-class Outcome(NamedTuple):
-    backend: str | None
-    reason: str | None  # None if the block ran fused
-
-
-class _Listener(threading.local):
-    def __init__(self) -> None:
-        self.outcomes: dict[nn.Module, list[Outcome]] | None = None
-
-
-listener = _Listener()  # `explain` listens here
 
 
 _DESCRIPTIONS: dict[type, type[Description]] = {PreNorm: PreNormBlock, Decoder: DecoderBlock, OwnAttention: MlpOnly}
@@ -173,8 +159,7 @@ class FusedBlock:
         return run(call.hidden, call.states) if checkpoint is None else checkpoint(run, call.hidden, call.states)
 
     def _note(self, backend: str | None, reason: str | None) -> None:
-        if not torch.compiler.is_compiling() and listener.outcomes is not None:
-            listener.outcomes.setdefault(self.block.module, []).append(Outcome(backend, reason))
+        outcomes.note(self.block.module, backend, reason)
 
 
 def _is_one_token_on_cpu(x: object) -> bool:

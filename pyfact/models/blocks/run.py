@@ -149,7 +149,7 @@ class BlockRun:
     def _outside(self, modules: Sequence[nn.Module], flow: Flow) -> Flow:
         x = self._tensor(flow)
         for module in modules:
-            x = module(x)
+            x = self.program.outside(module, x)
         return Flow(x, x.dtype, flow.lead)
 
     def _join(self, branch: Flow, after: Sequence[Part], residual: Flow | None) -> Flow:
@@ -172,7 +172,7 @@ class BlockRun:
         # The input is saved for the backward pass, so an activation that works in place gets a copy.
         x, activate = self._tensor(flow), before.activation.module
         gate, other = x.chunk(2, -1) if before.gated else (x, None)
-        y = activate(gate.clone() if getattr(activate, "inplace", False) else gate)
+        y = self.program.outside(activate, gate.clone() if getattr(activate, "inplace", False) else gate)
         if other is not None:
             y = y * other
         return Flow(y, y.dtype, flow.lead)
@@ -203,7 +203,7 @@ class BlockRun:
         modes = {weight.layer.training for weight in weights if weight.binding is not None}
         if len(dense) < len(weights) or len(updates) > 1 or len(modes) > 1 or is_tapped:
             z = self._tensor(self._apply(before, x))
-            outputs = {index: weights[index].layer(z) for index in order}
+            outputs = {index: self.program.outside(weights[index].layer, z) for index in order}
             y = outputs[0] if len(weights) == 1 else torch.cat([outputs[index] for index in range(len(weights))], -1)
             return self._join(Flow(y, y.dtype, x.lead), after, residual)
 
@@ -260,7 +260,8 @@ class BlockRun:
             elif part.is_dropout:
                 factor, keep = 1 / (1 - part.rate), self._cut(_dropout_mask(shape, part.rate, self.device, dtype))
             else:
-                drawn = part.module(torch.ones((shape[0], 1, 1), dtype=dtype, device=self.device)).flatten()
+                ones = torch.ones((shape[0], 1, 1), dtype=dtype, device=self.device)
+                drawn = self.program.outside(part.module, ones).flatten()
                 drawn = drawn.to(torch.promote_types(dtype, torch.float32))
                 sample_gain = drawn if sample_gain is None else sample_gain * drawn
         return Scaling(factor, gain, keep, sample_gain) if after else None, dtype
@@ -269,7 +270,7 @@ class BlockRun:
         self, mixer: Attention, x: Flow, before: Before, attending: Attending | ModelAttention, states: Tensor | None
     ) -> Flow:
         if not isinstance(attending, Attending):
-            return _flow(attending(self._tensor(self._apply(before, x)), states))
+            return _flow(self.program.outside(attending, self._tensor(self._apply(before, x)), states))
         if states is None:
             sources = [self._linear(mixer.projections, x, before, draw_order=mixer.draw_order)]
         else:
@@ -277,7 +278,8 @@ class BlockRun:
             sources = [self._linear([w], flow, before) for w, flow in zip(mixer.projections, inputs, strict=True)]
         if not all([part.is_idle for part in mixer.head_norms]):
             *normed, v = [t.unflatten(-1, (attending.heads, -1)) for t in self._tensor(sources[0]).chunk(3, -1)]
-            normed = [part.module(t).to(v.dtype) for part, t in zip(mixer.head_norms, normed, strict=True)]
+            pairs = zip(mixer.head_norms, normed, strict=True)
+            normed = [self.program.outside(part.module, t).to(v.dtype) for part, t in pairs]
             sources = [_flow(t.flatten(-2)) for t in (*normed, v)]
 
         heads, scale, rate, mask, causal, explicit = attending
@@ -314,7 +316,7 @@ class BlockRun:
     def _branch(self, branch: Branch, x: Flow, stream: Flow) -> Flow:
         adapter = branch.adapter
         if not is_plain(adapter):
-            total = adapter(self._tensor(x), branch.modality, self._tensor(stream))
+            total = self.program.outside(adapter, self._tensor(x), branch.modality, self._tensor(stream))
             return Flow(total, total.dtype, stream.lead)
         (down, ups, down_bias, up_bias), dtype = (
             adapter.weights(branch.modality, self.device),
