@@ -11,11 +11,9 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -50,10 +48,9 @@ BENCHMARKS = {
 PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "pool", "mixed", "train", "ops", "sweep")
 
 
-class Run(NamedTuple):
-    logs: Path
-    figures: Path  # mirrors the repository
-    rehearses: bool
+def figures_folder(out: Path) -> Path:
+    """The mock's figures would pass for a GPU's, so they go with the mock."""
+    return nullgpu.scratch() if nullgpu.is_loaded() else out
 
 
 def tune(rehearse: bool) -> None:
@@ -70,20 +67,20 @@ def tune(rehearse: bool) -> None:
         print(line, flush=True)
 
 
-def command_for(part: str, run: Run) -> list[str]:
+def command_for(part: str, out: Path, rehearse: bool) -> list[str]:
     if part in TESTS:
         folders, stand_in = TESTS[part]
         if nullgpu.is_loaded():
             return [*PYTEST, *RUNNABLE, *ON_THE_DEVICE, *folders]
-        if run.rehearses:
+        if rehearse:
             return [*PYTEST, *RUNNABLE, stand_in]
         return [*PYTEST, *RUNNABLE, "-n", "auto", "--maxprocesses", "8", *folders]
-    timed = [f"--results={run.figures / 'benchmarks' / 'results'}", *["--tiny"] * run.rehearses]
+    timed = [f"--results={figures_folder(out) / 'benchmarks' / 'results'}", *["--tiny"] * rehearse]
     if part in BENCHMARKS:
         return [*PYTEST, "benchmarks", "-k", BENCHMARKS[part], *timed]
     if part == "mixed":
         return [sys.executable, "-m", "benchmarks.pool", *timed]
-    return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({run.rehearses})"]
+    return [sys.executable, "-c", f"from benchmarks.gpu import tune; tune({rehearse})"]
 
 
 def missing_for_the_commands() -> list[str]:
@@ -92,15 +89,15 @@ def missing_for_the_commands() -> list[str]:
     return [name for name in names if not any(importlib.metadata.distributions(name=name))]
 
 
-def run_parts(parts: Sequence[str], run: Run) -> list[str]:
+def run_parts(parts: Sequence[str], out: Path, rehearse: bool) -> list[str]:
     """Each in a process of its own, so that no failure ends the later ones. Returns those that failed."""
     failed = []
-    run.logs.mkdir(parents=True, exist_ok=True)
+    (out / "logs").mkdir(parents=True, exist_ok=True)
     for part in parts:
         print(f"== {part}", flush=True)
-        log = run.logs / f"{part}.log"
+        log = out / "logs" / f"{part}.log"
         with log.open("w") as file:
-            if subprocess.run(command_for(part, run), cwd=ROOT, stdout=file, stderr=file).returncode:
+            if subprocess.run(command_for(part, out, rehearse), cwd=ROOT, stdout=file, stderr=file).returncode:
                 failed.append(part)
         print(*log.read_text().splitlines()[-12:], sep="\n", flush=True)
     return failed
@@ -123,18 +120,19 @@ def with_tuning(parts: Sequence[str], out: Path, device: torch.device) -> list[s
     return [*parts[: timed[0]], "tune", *parts[timed[0] :]]
 
 
-def run_and_report(parts: Sequence[str], run: Run) -> int:
+def run_and_report(parts: Sequence[str], out: Path, rehearse: bool) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    os.environ.update(PYFACT_TUNED=str(run.figures / "kernels" / "tuned"), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    figures = figures_folder(out)
+    os.environ.update(PYFACT_TUNED=str(figures / "kernels" / "tuned"), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
     missing = missing_for_the_commands() if "train" in parts else []
     runnable = [part for part in parts if not (part == "train" and missing)]
-    failed = run_parts(with_tuning(runnable, run.figures, device), run)
+    failed = run_parts(with_tuning(runnable, figures, device), out, rehearse)
     if missing:
         print(f"not run: train, which needs {', '.join(missing)}")
     if failed:
-        print(f"failed: {', '.join(failed)}; see {run.logs}")
+        print(f"failed: {', '.join(failed)}; see {out / 'logs'}")
     else:
-        print("rehearsed; no figure is kept" if run.rehearses else f"done; the results are in {run.figures}")
+        print("rehearsed; no figure counts" if rehearse else f"done; the results are in {out}")
     return bool(failed)
 
 
@@ -145,15 +143,15 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes in Triton's interpreter; no figure counts")
     options = parser.parse_args()
     out = options.out.resolve()
-    if options.rehearse or nullgpu.is_loaded():
-        if not nullgpu.is_loaded():
-            os.environ.update(TRITON_INTERPRET="1", PYFACT_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
-        with tempfile.TemporaryDirectory() as figures:
-            return run_and_report(options.parts, Run(logs=out / "rehearsal", figures=Path(figures), rehearses=True))
-    if not torch.cuda.is_available():
+    if nullgpu.is_loaded():
+        return run_and_report(options.parts, out, rehearse=True)
+    if options.rehearse:
+        os.environ.update(TRITON_INTERPRET="1", PYFACT_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
+    elif torch.cuda.is_available():
+        continue_from_checkout(out, torch.device("cuda"))
+    else:
         parser.error("there is no CUDA device; --rehearse runs the same steps in Triton's interpreter")
-    continue_from_checkout(out, torch.device("cuda"))
-    return run_and_report(options.parts, Run(logs=out / "logs", figures=out, rehearses=False))
+    return run_and_report(options.parts, out, options.rehearse)
 
 
 if __name__ == "__main__":
