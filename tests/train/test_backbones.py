@@ -54,6 +54,19 @@ def test_an_adapter_from_python_keeps_its_backbones_processor(backbone, request,
     assert {entry["label"]: entry["score"] for entry in exported} == expected
 
 
+def test_an_adapter_from_python_is_served_by_its_problem_type(cropping_vit, command, tmp_path):
+    model = pyfact.apply(load_classifier(str(cropping_vit), list(COLOURS)), pyfact.FacTConfig(rank=2))
+    for problem_type in ("multi_label_classification", "regression"):
+        model.config.problem_type = problem_type
+        pyfact.save_adapter(model, tmp_path / problem_type)
+    pixels = hf.AutoImageProcessor.from_pretrained(cropping_vit)(scene(), return_tensors="pt").pixel_values
+    expected = dict(zip(COLOURS, model(pixels).logits.sigmoid()[0].tolist(), strict=True))
+    file = save(tmp_path / "a.png", scene())
+    assert probabilities(command, tmp_path / "multi_label_classification", file) == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(SystemExit, match="is for regression, which this release has no commands for"):
+        command("predict", tmp_path / "regression", file)
+
+
 def test_an_unreadable_processor_is_an_error(cropping_vit, command, colours, tmp_path):
     save_from_python(cropping_vit, tmp_path / "a")
     (cropping_vit / "preprocessor_config.json").write_text('{"image_mean": [0.5,')

@@ -54,10 +54,12 @@ def test_lora_is_lora_on_q_and_v_and_an_adapter_of_its_earlier_kind_goes_on(
 @pytest.mark.parametrize(
     "native, asked, taken", [(True, "auto", "bf16"), (False, "auto", "fp32"), (True, "fp32", "fp32")]
 )
-def test_auto_takes_bf16_on_a_cpu_that_has_it(native, asked, taken, finetune, colours, monkeypatch):
+def test_auto_takes_bf16_on_a_cpu_that_has_it(native, asked, taken, finetune, colours, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.processor, "is_native", lambda dtype: native or dtype == torch.float32)
     _, metrics = finetune(colours, "--precision", asked, "--epochs", 1)
     assert (metrics["precision"], metrics["accuracy"]) == (taken, 1)
+    saved = adapter_format.read(tmp_path / "run").tensors.values()  # none of the weights that were cast for the run
+    assert sum(tensor.numel() for tensor in saved) == metrics["trainable_parameters"]
 
 
 def test_an_earlier_run_is_kept(finetune, run, colours, tmp_path):

@@ -61,10 +61,7 @@ def load_pretrained(class_name: str, name: str, new: Sequence[str] = (), **optio
 
 
 def unshadowed(name: str) -> str:
-    """For a name that was not typed in this command. transformers takes a folder before a Hub id without a word.
-
-    By its full path, such a folder is another backbone to `load_adapter`, which refuses it if its weights differ.
-    """
+    """For a name that was not typed in this command. transformers takes a folder before a Hub id without a word."""
     if Path(name).is_absolute() or not Path(name).is_dir():
         return name
     note(f"the backbone {name} is read from the folder {Path(name).resolve()}, not from the Hub")

@@ -7,14 +7,17 @@ from torch import nn
 
 from ...checkpoints import format as adapter_format
 from ...checkpoints.loading import install
-from ..data.examples import CLASSES
+from ..data.examples import CLASSES, MULTI_LABEL
 from ..pretrained.backbones import unshadowed
 from ..settings import Settings
 
+_KIND_OF_PROBLEM = {"multi_label_classification": MULTI_LABEL, "regression": "regression"}
 
-def _is_record(metadata: dict[str, object]) -> bool:
-    """Rather than metadata of a user's own."""
-    return metadata.keys() >= {"task", "settings"} and not metadata.keys().isdisjoint(("trained_on", "preprocess"))
+
+def _record_in(metadata: dict[str, object]) -> dict[str, Any]:
+    """Empty for metadata of a user's own."""
+    is_ours = metadata.keys() >= {"task", "settings"} and not metadata.keys().isdisjoint(("trained_on", "preprocess"))
+    return metadata if is_ours else {}
 
 
 class Trained:
@@ -23,8 +26,8 @@ class Trained:
     def __init__(self, folder: str, model: str | None = None) -> None:
         self.folder = folder
         self.stored = adapter_format.read(folder)
-        self.record: dict[str, Any] = self.stored.metadata if _is_record(self.stored.metadata) else {}
-        self.kind: str = self.record.get("task", CLASSES)
+        self.record = _record_in(self.stored.metadata)
+        self.kind: str = self.record.get("task") or _KIND_OF_PROBLEM.get(self.stored.problem_type or "", CLASSES)
         try:
             settings = Settings().with_values(self.record.get("settings", {}))
         except TypeError as error:
