@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..nn.forwards import has_foreign_forward
 from .anchors import place_anchors
 from .blocks import unread
 from .blocks.fused import Adapters, FusedBlock, description_for
@@ -19,7 +20,7 @@ def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, A
             holder.adapted_blocks[block.module] = "the kernels know no layout for it"
             continue
         fused = FusedBlock(block, holder.switch, holder.op, (adapters or {}).get(block.module))
-        if "forward" not in vars(fused.host):
+        if not has_foreign_forward(fused.host):
             holder.override(fused.host, "forward", fused.forward)
             last[block.tower] = block, fused
     holder.hooks += spare_unread_tokens(last.values())

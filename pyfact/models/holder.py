@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ..ambient import Switch
 from ..config import Config
 from ..nn.binding import Binding
-from ..nn.frozen import is_ours
+from ..nn.forwards import forward_name, is_ours
 from .family import Block
 from .heads import Head, heads_at
 from .placement import Placement
@@ -100,8 +100,11 @@ class Holder(nn.Module):
         layer.__class__ = cls
 
     def override(self, module: nn.Module, name: str, value: object) -> None:
-        self.overrides.append(_Override(module, name, {name: vars(module)[name]} if name in vars(module) else {}))
-        vars(module)[name] = value
+        """A forward goes beneath accelerate's wrapper, if there is one."""
+        place = forward_name(module) if name == "forward" else name
+        before = {name: vars(module)[name]} if place == name and name in vars(module) else {}
+        self.overrides.append(_Override(module, name, before))
+        vars(module)[place] = value
 
     def undo(self) -> None:
         for layer, cls in self.classes:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from ...config import UniAdapterConfig
-from ...nn.frozen import is_ours, like_weight, shape_of
+from ...nn.forwards import has_foreign_forward
+from ...nn.frozen import like_weight, shape_of
 from ...nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapter
 from ..beside_mlp import BesideMlp
 from ..blocks.fused import has_its_familys_forward
@@ -33,7 +34,7 @@ def _modalities(block: Block) -> tuple[str, ...]:
 
 def _check_replaceable(block: Block, layout: PreNorm | BesideMlp | str) -> None:
     """Except in BERT, UniAdapter stands in for the block's forward, so a patched one would be lost."""
-    patched = "forward" in vars(block.module) and not is_ours(vars(block.module)["forward"])
+    patched = has_foreign_forward(block.module)
     is_redone = not isinstance(layout, BesideMlp)
     if layout != "bert" and (patched or (is_redone and not has_its_familys_forward(block))):
         raise ValueError(f"{block.path} has a forward of its own, which UniAdapter would replace")

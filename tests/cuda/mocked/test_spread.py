@@ -51,3 +51,31 @@ def test_an_adapted_model_that_is_then_spread_trains_fused(name, config, launche
     assert models.outcomes(name, model) == ["triton", "triton"]
     models.step(name, model)
     assert {launch.device for launch in launched} == {0, 1}
+
+
+@pytest.mark.parametrize("config", [FacTConfig(rank=4), FacTConfig("tucker", 4), UniAdapterConfig(16)])
+@pytest.mark.parametrize("name", ["llama", "vit"])
+def test_a_spread_model_that_is_then_adapted_trains_fused(name, config, launched, tmp_path):
+    model = pyfact.apply(spread(name, tmp_path), config).train()
+    assert models.outcomes(name, model) == ["triton", "triton"]
+    models.step(name, model)
+    assert {launch.device for launch in launched} == {0, 1}
+    launched.clear()
+    models.run(name, pyfact.remove_adapter(model))
+    assert not launched
+
+
+def test_towers_on_two_devices_share_a_uniadapter(launched, tmp_path):
+    model = pyfact.apply(spread("clip", tmp_path, "text_model"), UniAdapterConfig(16)).train()
+    assert models.outcomes("clip", model) == ["triton"] * 4
+    models.step("clip", model)
+    assert {launch.device for launch in launched} == {0, 1}
+
+
+def test_a_block_that_is_split_trains_unfused(launched, tmp_path):
+    model = pyfact.apply(spread("llama", tmp_path, "model.layers.1.mlp.down_proj"), FacTConfig(rank=4)).train()
+    block = model.model.layers[1]
+    accelerate.hooks.add_hook_to_module(block.mlp, accelerate.hooks.AlignDevicesHook(io_same_device=True))
+    first, second = models.outcomes("llama", model)
+    assert first == "triton" and second != "triton"
+    models.step("llama", model)
