@@ -1,4 +1,4 @@
-"""Our CPU GEMM against torch's two, on a ViT-B layer's frozen matmuls. These decide `cpp.own_gemm_is_faster`."""
+"""Our CPU GEMM against torch's two, on a ViT-B layer's frozen matmuls. These decide `OWN_GEMM`."""
 
 import functools
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ LAYERS = 4  # at few rows, so many sets of weights keep each out of the caches, 
 
 
 def _own(x: Tensor, weight: Tensor) -> Tensor:
-    from pyfact.backends.cpp import LEVELS, Cpp, Product  # a GPU machine need not have the extension
+    from pyfact.backends.cpp import Cpp  # a GPU machine need not have the extension
+    from pyfact.backends.cpp.gemm import LEVELS, Term
 
-    return Cpp(LEVELS[-1]).gemm(x.new_empty(len(x), len(weight)), [Product(x, weight.T)], x.dtype)
+    return Cpp(LEVELS[-1]).gemm(x.new_empty(len(x), len(weight)), [Term(x, weight.T)], x.dtype)
 
 
 def gemms(setup: Setup, rows: int) -> dict[str, Rival]:

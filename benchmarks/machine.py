@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import torch
 
-from pyfact.backends import processor
+from pyfact import processor
 from pyfact.info import versions
 from tools import nullgpu
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from pyfact.backends import processor
+from pyfact import processor
 
 from .results import OURS, Result, Timing
 

@@ -13,8 +13,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 import pyfact
-from pyfact import backends
-from pyfact.backends import processor
+from pyfact import backends, processor
 from pyfact.models.family import find_blocks
 
 from .limit import limit

@@ -1,7 +1,7 @@
 """A mixed batch's updates, in two launches: `shrink` takes x down to a narrow t, and `expand` adds t's way up to y.
 
 A program finds its run's adapter in the directory, and reads its ranks and offsets from that adapter's table
-(`backends/bank.py`). None of them is compiled in, and no tile of rows spans two runs.
+(`calls/bank.py`). None of them is compiled in, and no tile of rows spans two runs.
 """
 
 from typing import NamedTuple

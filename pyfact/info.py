@@ -20,7 +20,7 @@ def versions() -> dict[str, str]:
 
 
 def _cpp_lines() -> list[str]:
-    from .backends.cpp import LEVELS, own_gemm_is_faster
+    from .backends.cpp.gemm import LEVELS, own_gemm_is_faster
 
     gemms = [
         f"{'its own' if own_gemm_is_faster(dtype) else 'the library'} GEMM for {name}"

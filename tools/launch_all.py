@@ -15,9 +15,16 @@ from contextlib import contextmanager
 import torch
 from triton.runtime import driver
 
-from pyfact.backends import calls
-from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up
 from pyfact.backends.triton import Triton
+from pyfact.calls.adapter import AdapterCall, AdapterGrads
+from pyfact.calls.bank import Bank, Down, Gathered, Mix, Steps, Up
+from pyfact.calls.dense_weight import DenseWeightCall
+from pyfact.calls.linear import LinearCall, LinearGrads
+from pyfact.calls.neighbours import Norm, Prologue, Scaling
+from pyfact.calls.norm import NormCall
+from pyfact.calls.operands import side_by_side
+from pyfact.calls.pfa import PfaCall, PfaGrads
+from pyfact.calls.updates import Adaptation, Update
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
 from pyfact.numerics import ceil_div
@@ -46,30 +53,28 @@ def precision(name: str) -> Iterator[torch.dtype]:
 
 def linear_call(
     dtype: torch.dtype, layer: str, rank: int, d: int, rows: int, *, lora: bool = False, scaled: bool = False
-) -> calls.LinearCall[torch.Tensor]:
+) -> LinearCall[torch.Tensor]:
     """Rank 0 has no update. `scaled` is a block under autocast, with LayerScale, dropout and drop-path."""
     (in_blocks, out_blocks, parts, prologue), stream = LAYERS[layer], torch.float32 if scaled else dtype
     x = torch.empty(1, rows, in_blocks * d * (1 + (layer == "gated")), dtype=stream if out_blocks > 1 else dtype)
     weights, vector = (torch.empty(out_blocks * d // parts, in_blocks * d, dtype=stream),) * parts, torch.empty(d)
     cores = (torch.empty(out_blocks // parts, in_blocks, rank, rank),) * parts
-    update = calls.Update(torch.empty(d, rank), cores, torch.empty(d, rank))
+    update = Update(torch.empty(d, rank), cores, torch.empty(d, rank))
     if lora:
-        update = calls.Update(
-            torch.empty(in_blocks, d, out_blocks * rank), (), torch.empty(out_blocks, d, in_blocks * rank)
-        )
+        update = Update(torch.empty(in_blocks, d, out_blocks * rank), (), torch.empty(out_blocks, d, in_blocks * rank))
     noise = (torch.empty(rows, out_blocks // parts * update.up.shape[-1]),) * parts
     residual = torch.empty(1, rows, d, dtype=stream) if out_blocks == 1 else None
-    return calls.LinearCall(
+    return LinearCall(
         x,
         weights,
         (weights[0].new_empty(len(weights[0])),) * parts,
         dtype,
         dtype if residual is None else stream,
-        calls.Adaptation(update, tuple(calls.side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
-        calls.Prologue(calls.Norm(vector.to(stream), vector.to(stream), 1e-6, prologue == "rms_norm"))
+        Adaptation(update, tuple(side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
+        Prologue(Norm(vector.to(stream), vector.to(stream), 1e-6, prologue == "rms_norm"))
         if prologue.endswith("norm")
-        else calls.Prologue(None, prologue, layer == "gated"),
-        calls.Scaling(1.1, vector, residual.bool(), torch.ones(1)) if scaled and residual is not None else None,
+        else Prologue(None, prologue, layer == "gated"),
+        Scaling(1.1, vector, residual.bool(), torch.ones(1)) if scaled and residual is not None else None,
         residual,
     )
 
@@ -77,7 +82,7 @@ def linear_call(
 def fact(kind: str, layer: str, rank: int, d: int = 768, fused: bool = False, rows: int = 0, **options: bool) -> None:
     with precision(kind) as dtype:
         call = linear_call(dtype, layer, rank, d, rows or ROWS, **options)
-        wanted = calls.LinearGrads(True, rank > 0, rank > 0 and not options.get("lora"), rank > 0)
+        wanted = LinearGrads(True, rank > 0, rank > 0 and not options.get("lora"), rank > 0)
         for backend in map(Triton, ["cublas", "fused"] if fused else ["cublas"]):
             y, state = backend.linear(call, True)
             dy = [y.new_empty(1, y.shape[1], len(weight)) for weight in call.weights]
@@ -95,7 +100,7 @@ def one_token(kind: str, layer: str, rank: int, d: int = 768, **options: bool) -
 
 def norm(kind: str, d: int = 768) -> None:
     x = torch.empty(ROWS, d, dtype=DTYPES[kind])
-    call = calls.NormCall(x, calls.Norm(x[0], x[0], 1e-6), x.dtype)
+    call = NormCall(x, Norm(x[0], x[0], 1e-6), x.dtype)
     y, stats = Triton("").norm(call)
     Triton("").norm_backward(call, stats, y, y)
 
@@ -111,24 +116,24 @@ def tunable_gemms(arch: int, rank: int = 16) -> None:
 def adapter(kind: str, bottleneck: int, activation: str, d: int = 768) -> None:
     with precision(kind) as dtype:
         x, down, up = (torch.zeros(shape, dtype=dtype) for shape in ((ROWS, d), (bottleneck, d), (d, bottleneck)))
-        call = calls.AdapterCall(x, down, (up,), up[0], x[0], x, 0.1, activation, dtype, dtype)
+        call = AdapterCall(x, down, (up,), up[0], x[0], x, 0.1, activation, dtype, dtype)
         y, state = Triton("").adapter(call, True)
-        Triton("").adapter_backward(call, state, y, y, calls.AdapterGrads(True, False, False, False, False))
+        Triton("").adapter_backward(call, state, y, y, AdapterGrads(True, False, False, False, False))
 
 
 def pfa(kind: str, count: int, d: int = 768, projected: bool = False, tokens: int = 197) -> None:
     frames = torch.zeros(1, count, tokens, d, dtype=DTYPES[kind])
     keys = frames.new_zeros(1, count, 256) if projected else None
     text = frames.new_zeros(1, 256 if projected else d)
-    call = calls.PfaCall(frames, text, keys, torch.ones(1, count).bool(), 1.0, True)
+    call = PfaCall(frames, text, keys, torch.ones(1, count).bool(), 1.0, True)
     out, weights = Triton("").pfa(call)
-    Triton("").pfa_backward(call, weights, out, weights, calls.PfaGrads(True, True, projected))
+    Triton("").pfa_backward(call, weights, out, weights, PfaGrads(True, True, projected))
 
 
 def dense_weight(kind: str, rank: int, d: int = 768, shape: tuple[int, int] = (3072, 768)) -> None:
     weight, factor = torch.zeros(shape, dtype=DTYPES[kind]), torch.zeros(d, rank)
     core = torch.zeros(ceil_div(shape[0], d), ceil_div(shape[1], d), rank, rank)
-    Triton("").dense_weight(calls.DenseWeightCall(weight, factor, core, factor, 1.0))
+    Triton("").dense_weight(DenseWeightCall(weight, factor, core, factor, 1.0))
 
 
 def gathered(kind: str, layer: str, d: int = 768, rank: int = 8, samples: int = 2, **options: bool) -> None:
@@ -138,7 +143,7 @@ def gathered(kind: str, layer: str, d: int = 768, rank: int = 8, samples: int = 
         outputs, inputs = call.weights[0].shape
         steps = Steps([Down(torch.zeros(rank, inputs))], [Up(torch.zeros(rank, outputs))])
         banks = [Bank({0: steps}, 1, call.x.device, torch.float32) for _ in range(samples)]
-        mix, columns = Mix(banks, [1] * samples), [band.start for band in calls.side_by_side(call.weights)]
+        mix, columns = Mix(banks, [1] * samples), [band.start for band in side_by_side(call.weights)]
         Triton("").gathered_linear(call, Gathered(mix, tuple((0, column) for column in columns)))
         x = torch.empty(samples, inputs, dtype=dtype)
         Triton("").gathered_head(x.new_empty(samples, rank), x, Gathered(mix, ((0, 0),)))

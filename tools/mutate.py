@@ -154,7 +154,7 @@ def main() -> int:
     parser.add_argument("files", nargs="*", help="only the bugs in files whose paths start so")
     parser.add_argument("--self-check", action="store_true", help="the self-check must catch Triton's bugs, unaided")
     options = parser.parse_args()
-    from pyfact.backends.cpp import LEVELS  # not at the top, which the processes of --self-check run too
+    from pyfact.backends.cpp.gemm import LEVELS  # not at the top, which the processes of --self-check run too
 
     bugs = TRITON if options.self_check else TRITON + HOST + CPP + AMX
     is_caught = the_self_check_objects if options.self_check else a_test_fails

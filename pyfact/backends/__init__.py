@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import torch
 
 from ..ambient import pinned_backend, pinning_backend
-from .calls import Backend
+from ..calls import Backend
 
 VARIANTS = {
     "auto": (),

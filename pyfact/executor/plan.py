@@ -1,37 +1,14 @@
 """A chain of calls with their operands named by slot. A plan holds no tensor, so it is cached, and travels as text."""
 
 import json
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+import typing
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ..backends import calls
-
-T = TypeVar("T")
-Call = (
-    calls.LinearCall[T]
-    | calls.NormCall[T]
-    | calls.AdapterCall[T]
-    | calls.AttentionCall[T]
-    | calls.FlashCall[T]
-    | calls.PfaCall[T]
-    | calls.DenseWeightCall[T]
-)
-
-INPUT = -1
-
-
-class Slot(NamedTuple):
-    """One of a step's results or, if `step` is INPUT, one of the plan's inputs."""
-
-    step: int
-    position: int
-
-
-Value = Tensor | Slot
+from ..calls import Call
+from ..calls.slots import Slot
 
 
 class Plan(NamedTuple):
@@ -41,44 +18,18 @@ class Plan(NamedTuple):
     backend: str
 
 
-_OPERANDS = Tensor, Slot
-_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, calls.Band})
-
-
-def _replaced(record: tuple[object, ...], replace: Callable[..., object]) -> object:
-    """This runs for each call of each step, so it looks at no more than each field's type."""
-    fields = []
-    for field in record:
-        if type(field) not in _CONSTANTS:
-            if isinstance(field, _OPERANDS):
-                field = replace(field)
-            elif isinstance(field, tuple):
-                field = _replaced(field, replace)
-        fields.append(field)
-    return tuple.__new__(type(record), fields)
-
-
-def _replaced_while_compiling(field: object, replace: Callable[..., object]) -> object:
-    if isinstance(field, Slot | Tensor):
-        return replace(field)
-    if not isinstance(field, tuple):
-        # The compiler may have made a size or a number symbolic, and a plan holds only constants.
-        return guard_scalar(field) if isinstance(field, int | float) else field
-    entries = [_replaced_while_compiling(entry, replace) for entry in field]
-    record: Callable[..., object] = type(field)
-    return tuple(entries) if record is tuple else record(*entries)
-
-
-def with_operands(call: Call[Value] | Call[Slot], replace: Callable[..., T]) -> Call[T]:
-    """The same call on other operands."""
-    walk = _replaced_while_compiling if torch.compiler.is_compiling() else _replaced
-    return cast("Call[T]", walk(call, replace))
-
-
-def operands(call: Call[Slot]) -> list[Slot]:
-    found: list[Slot] = []
-    with_operands(call, found.append)
+def _records(kinds: Sequence[object]) -> dict[str, Callable[..., object]]:
+    """The records among these types, and those in their fields, by name."""
+    found: dict[str, Callable[..., object]] = {}
+    for kind in kinds:
+        record = typing.get_origin(kind) or kind
+        if isinstance(record, type) and hasattr(record, "_fields"):
+            found |= {record.__name__: record} | _records(list(record.__annotations__.values()))
+        found |= _records(typing.get_args(kind))
     return found
+
+
+_RECORDS = _records([Plan])
 
 
 def to_plain(field: object) -> object:
@@ -94,11 +45,7 @@ def _from_json(field: object) -> object:
     kind, entries = field[0], [_from_json(entry) for entry in field[1:]]
     if kind == "dtype":
         return getattr(torch, field[1])
-    return (
-        tuple(entries)
-        if kind == "tuple"
-        else ({"Plan": Plan, "Slot": Slot}.get(kind) or getattr(calls, kind))(*entries)
-    )
+    return tuple(entries) if kind == "tuple" else _RECORDS[kind](*entries)
 
 
 def to_text(plain: object) -> str:
@@ -106,4 +53,4 @@ def to_text(plain: object) -> str:
 
 
 def from_text(text: str) -> Plan:
-    return cast(Plan, _from_json(json.loads(text)))
+    return typing.cast(Plan, _from_json(json.loads(text)))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import Reference
+from ..calls import STEPS, Call
+from ..calls.slots import INPUT, Slot, Value, with_operands
 from .node import needs_plain_ops, run_plan
-from .plan import INPUT, Call, Plan, Slot, Value, with_operands
-from .steps import STEPS
+from .plan import Plan
 
 _REFERENCE = Reference()
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..backends.calls import Backend
-from .gradients import Gradients
-from .plan import INPUT, Plan, Slot, from_text, operands, with_operands
-from .steps import STEPS
+from ..calls import STEPS, Backend
+from ..calls.gradients import Gradients
+from ..calls.slots import INPUT, Slot, operands, with_operands
+from .plan import Plan, from_text
 
 
 class Schedule:

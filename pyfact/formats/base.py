@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..backends.calls import Update, joined
+from ..calls.operands import joined
+from ..calls.updates import Update
 from ..numerics import ceil_div, sum_dtype
 
 Factors = Mapping[str, Tensor]  # of one role: the shared ones, and its own

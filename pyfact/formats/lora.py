@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.calls import Update
+from ..calls.updates import Update
 from .base import Factor, Factors, stacked
 
 

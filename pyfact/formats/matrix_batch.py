@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..backends.calls import Update
+from ..calls.updates import Update
 from ..checks import MAX_RANK
 from .base import Factor, Factors, Grid, stacked, xavier
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..ambient import Switch
-from ..backends.calls import Band, Update, joined
+from ..calls.operands import Band, joined
+from ..calls.updates import Update
 from ..config import FacTConfig
 from ..executor import needs_plain_ops
 from ..formats import FORMATS

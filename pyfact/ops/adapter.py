@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends.calls import AdapterCall
+from ..calls.adapter import AdapterCall
 from ..executor import Value, run
 
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends.calls import DenseWeightCall, Update, joined
+from ..calls.dense_weight import DenseWeightCall
+from ..calls.operands import joined
+from ..calls.updates import Update
 from ..executor import run
 from ..formats import FORMATS, as_pair
 from ..numerics import sum_dtype

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends.calls import Band
+from ..calls.operands import Band
 from ..formats import FORMATS
 from ..formats.base import Grid
 from .factored import Strength, factored_linear

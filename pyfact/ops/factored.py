@@ -6,8 +6,9 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..backends.calls import Adaptation, Band, LinearCall, Update, rows_in
-from ..backends.reference import with_update, working_dtype
+from ..calls.linear import LinearCall
+from ..calls.operands import Band, rows_in, working_dtype
+from ..calls.updates import Adaptation, Update, with_update
 from ..executor import Value, run
 from ..numerics import ceil_div
 from ..reference import draw_noise

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends.calls import PfaCall
+from ..calls.pfa import PfaCall
 from ..executor import run
 from ..numerics import sum_dtype
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.bank import Bank, Mix
-from ..backends.calls import Backend
+from ..calls import Backend
+from ..calls.bank import Bank, Mix
 from .rows import Layout, Place, Rows
 
 OP = "the gathered kernels"

@@ -6,8 +6,9 @@ from torch import nn
 
 from .. import backends, checks
 from ..ambient import Switch
-from ..backends.bank import Gathered, Mix
-from ..backends.calls import LinearCall, side_by_side
+from ..calls.bank import Gathered, Mix
+from ..calls.linear import LinearCall
+from ..calls.operands import side_by_side
 from ..executor import Value, as_given, with_operands
 from ..models.blocks import unread
 from ..models.blocks.fused import FusedBlock

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import checks
 from ..ambient import Switch
-from ..backends.bank import Down, Gathered, Steps, Up
+from ..calls.bank import Down, Gathered, Steps, Up
 from ..models.beside_mlp import BesideMlp
 from ..models.blocks.run import Branch
 from ..models.family import Block

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import checks
-from ..backends.bank import Gathered
+from ..calls.bank import Gathered
 from ..nn.frozen import FrozenWeight, is_conv1d, shape_of, weight_of
 from ..numerics import sum_dtype
 from . import reads

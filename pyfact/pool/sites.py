@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..backends.bank import Bank, Down, Steps, steps_of
+from ..calls.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
 from ..models import heads as head_tools
 from ..models.blocks.fused import description_for, host_path

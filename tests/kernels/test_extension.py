@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 
-from pyfact import backends, ops
-from pyfact.backends import processor
-from pyfact.backends.calls import Adaptation, Band, LinearCall, Update
+from pyfact import backends, ops, processor
+from pyfact.calls.linear import LinearCall
+from pyfact.calls.operands import Band
+from pyfact.calls.updates import Adaptation, Update
 from pyfact.executor import run
 from tests.oracle import fact_inputs
 from tools.scratch_copy import ROOT, scratch_copy

@@ -25,7 +25,7 @@ SHAPES = {  # rows, inner, columns
 def product(backend, a, b, dtype, out_dtype=None):
     device_for(backend)
     out = torch.empty(len(a), b.shape[1], dtype=out_dtype or dtype)
-    return cpp.Cpp(backend.removeprefix("cpp:")).gemm(out, [cpp.Product(a, b)], dtype)
+    return cpp.Cpp(backend.removeprefix("cpp:")).gemm(out, [cpp.gemm.Term(a, b)], dtype)
 
 
 @pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
@@ -75,6 +75,6 @@ def test_left_operands_that_start_at_one_address_are_told_apart(backend):
     device_for(backend)
     a = random(20, 20).half()
     b = random(20, 30).half()
-    products = [cpp.Product(a, b), cpp.Product(a.T, b)]
+    products = [cpp.gemm.Term(a, b), cpp.gemm.Term(a.T, b)]
     actual = cpp.Cpp(backend.removeprefix("cpp:")).gemm(torch.empty(20, 30), products, torch.float16)
     assert_near(actual, (a.double() + a.double().T) @ b.double(), TOLERANCE[torch.float32])

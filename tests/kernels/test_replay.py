@@ -9,7 +9,6 @@ import torch
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig, ops
-from pyfact.backends import calls
 from pyfact.backends.triton import Triton, replay
 from tests import oracle, zoo
 from tests.ops import test_attention
@@ -86,5 +85,5 @@ def test_a_recording_on_triton_holds_no_tensor():
 def test_one_tensor_in_two_places_is_not_recorded():
     a, b = torch.ones(2, device=GPU), torch.full((2,), 5.0, device=GPU)
     for arguments in ([a, a], [a, a], [a, b], [b, a]):
-        (joined,) = replay.replayed("joining", "settings", lambda pieces: [calls.joined(pieces)], arguments)
-        assert torch.equal(joined, torch.cat(arguments))
+        (whole,) = replay.replayed("joining", "settings", lambda pieces: [torch.cat(pieces)], arguments)
+        assert torch.equal(whole, torch.cat(arguments))

@@ -9,10 +9,12 @@ import torch
 
 import pyfact
 from pyfact import backends, info, ops
-from pyfact.backends import calls
 from pyfact.backends.reference import Reference
 from pyfact.backends.triton import Triton, replay, self_check
 from pyfact.backends.triton.self_check import ledger, operands, trial
+from pyfact.calls.neighbours import Norm
+from pyfact.calls.norm import NormCall
+from pyfact.calls.operands import rows_in
 from pyfact.kernels.launch import sending_to
 from pyfact.kernels.project import project_kernel
 from pyfact.kernels.variants import variant_of
@@ -111,7 +113,7 @@ def test_a_large_calls_variants_are_tried_on_few_rows(monkeypatch):
         Triton("").linear(call, True)
     (variant,) = map(variant_of, launched)
     rows = []
-    monkeypatch.setattr(trial, "_judge", lambda _, drawn, size: rows.append(calls.rows_in(drawn[0].x)))
+    monkeypatch.setattr(trial, "_judge", lambda _, drawn, size: rows.append(rows_in(drawn[0].x)))
     verdict = trial.try_variant(variant, Triton("").linear, "linear", (call, True), DEVICE)
     assert (verdict.variants, rows) == ([variant], [141])
 
@@ -203,9 +205,9 @@ def test_later_steps_launch_what_they_would_without_it(kernels_launched, monkeyp
 
 def test_another_alignment_is_another_variant(trials, few_rows):
     x = torch.randn(1 + 4 * 16, device=GPU)
-    norm = calls.Norm(x[:16], None, 1e-5)
+    norm = Norm(x[:16], None, 1e-5)
     for start in (0, 0, 1, 1):
-        backends.load("triton").norm(calls.NormCall(x[start:][:64].view(4, 16), norm, x.dtype))
+        backends.load("triton").norm(NormCall(x[start:][:64].view(4, 16), norm, x.dtype))
     assert trials == ["norm", "norm"]
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from pyfact.backends import flash as flash_attention
-from pyfact.backends.calls import AttentionCall, FlashCall
+from pyfact.calls import flash as flash_attention
+from pyfact.calls.attention import AttentionCall
+from pyfact.calls.flash import FlashCall
 from pyfact.executor import run
 from tests.oracle import CPU_LEVELS, compare, random
 

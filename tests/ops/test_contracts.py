@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import pyfact
-from pyfact import backends, ops
-from pyfact.backends import processor
+from pyfact import backends, ops, processor
 from tests import oracle
 from tests.oracle import BACKENDS, ROOT, compare, device_for, with_named_ups
 

@@ -5,8 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from pyfact import backends
-from pyfact.backends.calls import ACTIVATIONS, Adaptation, Band, LinearCall, Norm, NormCall, Prologue, Scaling, Update
 from pyfact.backends.triton import Triton, multiply, replay
+from pyfact.calls.linear import LinearCall
+from pyfact.calls.neighbours import ACTIVATIONS, Norm, Prologue, Scaling
+from pyfact.calls.norm import NormCall
+from pyfact.calls.operands import Band
+from pyfact.calls.updates import Adaptation, Update
 from pyfact.executor import run
 from tests import oracle
 from tests.oracle import CPU_LEVELS, compare, random

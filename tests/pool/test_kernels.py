@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from pyfact import backends
-from pyfact.backends.bank import Bank, Down, Gathered, Mix, Steps, Up, steps_of
-from pyfact.backends.calls import Band, LinearCall, Norm, Prologue, Scaling, Update
+from pyfact.calls.bank import Bank, Down, Gathered, Mix, Steps, Up, steps_of
+from pyfact.calls.linear import LinearCall
+from pyfact.calls.neighbours import Norm, Prologue, Scaling
+from pyfact.calls.operands import Band
+from pyfact.calls.updates import Update
 from pyfact.formats import FORMATS
 from pyfact.ops.factored import bands_of_each
 from tests import oracle

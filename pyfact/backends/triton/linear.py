@@ -1,10 +1,14 @@
-"""A linear, or a norm on its own, as the kernels' `Product`."""
+"""A linear as the kernels' `Product`."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ...calls import neighbours
+from ...calls.linear import LinearCall, LinearGrads, LinearState
+from ...calls.operands import as_rows, joined
+from ...kernels import tuning
 from ...kernels.epilogue import epilogue
 from ...kernels.few_rows import few_rows
 from ...kernels.gradients import Wanted, gradients
@@ -12,22 +16,18 @@ from ...kernels.primitives import dot_precision
 from ...kernels.product import Frozen, Layout, Narrow, Norm, Product, Scaling, Side, Wide, edges
 from ...kernels.project import project
 from ...kernels.prologue_backward import Through
-from ...kernels.tiles import FEW_ROWS, Tiles
-from .. import calls
-from ..bank import Gathered
-from ..calls import LinearCall, LinearGrads, LinearState, NormCall, as_rows, rows_in
-from . import mixed
+from ...kernels.tiles import FEW_ROWS, Tiles, gemm_candidates
 from .multiply import multiply
 
 # Our GEMM's tiles for a product with an update, or None if cuBLAS is to run it.
 Strategy = Callable[[Product], Tiles | None]
 
 
-def _norm(norm: calls.Norm[Tensor] | None, stats: Tensor) -> Norm:
+def norm_of(norm: neighbours.Norm[Tensor] | None, stats: Tensor) -> Norm:
     return Norm() if norm is None else Norm(norm.weight, norm.bias, stats, float(norm.eps), float(norm.rms) or None)
 
 
-def _scaling(scaling: calls.Scaling[Tensor] | None) -> Scaling:
+def scaling_of(scaling: neighbours.Scaling[Tensor] | None) -> Scaling:
     return Scaling() if scaling is None else Scaling(float(scaling.factor), *scaling[1:])
 
 
@@ -58,13 +58,13 @@ def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool)
     )
 
 
-def _forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
+def forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
     x, narrow = as_rows(call.x), None
     if call.adaptation is not None:
         (down, cores, up), _, scale, noise, dropout = call.adaptation
         first, keep = state.t if cores else state.h, state.keep if noise else None
         narrow = Narrow(down, cores, up, first, state.h, keep, noise, float(dropout), float(scale))
-    wide, frozen = Wide((x,), _norm(call.prologue.norm, state.stats)), Frozen(call.weights, call.biases)
+    wide, frozen = Wide((x,), norm_of(call.prologue.norm, state.stats)), Frozen(call.weights, call.biases)
     return Product(wide, narrow, frozen, _layout(call, [x], False), call.dtype, _tokens(call.x))
 
 
@@ -78,17 +78,17 @@ def _splits_a_block(call: LinearCall[Tensor], pieces: Sequence[Tensor]) -> bool:
 
 
 def _backward_product(call: LinearCall[Tensor], state: LinearState, dy: Sequence[Tensor]) -> Product:
-    sources, narrow = tuple(map(as_rows, [calls.joined(dy)] if _splits_a_block(call, dy) else dy)), None
+    sources, narrow = tuple(map(as_rows, [joined(dy)] if _splits_a_block(call, dy) else dy)), None
     if call.adaptation is not None:
         (down, cores, up), _, scale, noise, _ = call.adaptation
         g = torch.empty_like(state.h)
         dt = torch.empty_like(state.t) if cores else g
         narrow = Narrow(up, cores, down, g, dt, state.keep if noise else None, (), 0.0, float(scale))
-    wide, layout = Wide(sources, Norm(), _scaling(call.scaling)), _layout(call, sources, True)
+    wide, layout = Wide(sources, Norm(), scaling_of(call.scaling)), _layout(call, sources, True)
     return Product(wide, narrow, Frozen(call.weights, (None,) * len(call.weights)), layout, call.dtype, _tokens(dy[0]))
 
 
-def _multiplied(
+def multiplied(
     product: Product, strategy: Strategy, scaling: Scaling, addend: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """z, and scaling * product + addend in `dtype`."""
@@ -100,21 +100,14 @@ def _multiplied(
 
 
 def forward(call: LinearCall[Tensor], save: bool, strategy: Strategy) -> tuple[Tensor, LinearState]:
-    state, scaling = LinearState.allocate(call), _scaling(call.scaling)
-    product = _forward_product(call, state)
+    state, scaling = LinearState.allocate(call), scaling_of(call.scaling)
+    product = forward_product(call, state)
     if product.narrow is not None and not (save or product.narrow.noise) and 0 < product.rows <= FEW_ROWS:
         y = call.x.new_empty((*call.x.shape[:-1], product.layout.outer.width), dtype=call.out_dtype)
         few_rows(y, product, scaling, call.residual)
         return y, state
-    y = _multiplied(product, strategy, scaling, call.residual, call.out_dtype)[1]
+    y = multiplied(product, strategy, scaling, call.residual, call.out_dtype)[1]
     return y.view(*call.x.shape[:-1], y.shape[1]), state
-
-
-def gathered_forward(call: LinearCall[Tensor], gathered: Gathered, strategy: Strategy) -> Tensor:
-    product, scaling = _forward_product(call, LinearState.allocate(call)), _scaling(call.scaling)
-    z, y = _multiplied(product, strategy, scaling, call.residual, call.out_dtype)
-    mixed.add(y, z, gathered, call.dtype, scaling, product.tokens)
-    return y.view(*call.x.shape[:-1], y.shape[1])
 
 
 def backward(
@@ -129,13 +122,13 @@ def backward(
     if wanted.x:
         direct = addend if prologue.is_identity else None
         dtype = call.dtype if direct is None else torch.promote_types(direct.dtype, call.dtype)
-        scaled_dy, dz = _multiplied(product, strategy, Scaling(), direct, dtype)
+        scaled_dy, dz = multiplied(product, strategy, Scaling(), direct, dtype)
     else:
         scaled_dy = project(product)
     dx, terms = dz, LinearGrads[Tensor | None](None, None, None, None)
     if not prologue.is_identity or any(wanted[1:]):
         x = as_rows(call.x)
-        through = Through(x, _norm(prologue.norm, state.stats), None, None, None)
+        through = Through(x, norm_of(prologue.norm, state.stats), None, None, None)
         if dz is not None and not prologue.is_identity:
             dx = torch.empty_like(x) if prologue.gated or x.dtype != dz.dtype else dz
             through = through._replace(dz=dz, addend=addend, dx=dx)
@@ -170,15 +163,28 @@ def _factor_terms(
     )
 
 
-def norm(call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
-    x, stats = as_rows(call.x), call.x.new_empty((rows_in(call.x), 2), dtype=torch.float32)
-    side = Side.of([x.shape[1]], [], None)
-    layout = Layout(side, side, False, "none", False, (x.shape[1],), (0,), (), (0,), (0,), "ieee")
-    y = project(Product(Wide((x,), _norm(call.norm, stats)), None, Frozen((), ()), layout, call.out_dtype))
-    return y.view(call.x.shape), stats
+class TritonLinear:
+    def __init__(self, variant: str) -> None:
+        self.variant = variant
 
+    def fused_tiles(self, product: Product) -> Tiles | None:
+        if self.variant == "cublas":
+            return None
+        table = tuning.stored_table(tuning.table_name(product.wide.sources[0].device))
+        stored, (inner, outer) = tuning.look_up(table, tuning.Shape.of_product(product)), product.layout[:2]
+        if stored is None and self.variant == "fused":
+            return gemm_candidates(product.dtype, (inner.width, outer.width, outer.block))[0]
+        return stored
 
-def norm_backward(call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor:
-    dx = torch.empty_like(call.x)
-    gradients(Through(as_rows(call.x), _norm(call.norm, stats), dy, addend, dx), "none", False)
-    return dx
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
+        return forward(call, save, self.fused_tiles)
+
+    def linear_backward(
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
+    ) -> LinearGrads[Tensor | None]:
+        return backward(call, state, dy, addend, wanted, self.fused_tiles)

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...calls.operands import Band, in_dtype, side_by_side
 from ...kernels.gemm import LowRank, gemm
 from ...kernels.launch import planned_rows
 from ...kernels.pack import Packed
@@ -10,8 +11,6 @@ from ...kernels.product import Product
 from ...kernels.project import project
 from ...kernels.tiles import Tiles, is_half
 from ...numerics import ceil_div
-from ..calls import Band, side_by_side
-from ..reference import cast
 
 # Costs on an H100, from its data sheet, in elements moved to or from memory.
 LAUNCH = 4_000_000
@@ -51,7 +50,7 @@ def _packed(product: Product) -> tuple[Tensor, Tensor]:
 def _plain(product: Product) -> tuple[Tensor, Tensor]:
     (weights, biases), z = product.frozen, project(product)
     weight = weights[0].to(product.dtype)
-    return z, z @ weight if product.layout.backward else F.linear(z, weight, cast(biases[0], product.dtype))
+    return z, z @ weight if product.layout.backward else F.linear(z, weight, in_dtype(biases[0], product.dtype))
 
 
 def _seeded(product: Product, addend: Tensor | None) -> tuple[Tensor, Tensor]:

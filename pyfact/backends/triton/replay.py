@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...calls import Work
 from ...kernels.launch import Launch, sending_to
 from ...kernels.variants import Unchecked, Variant, variant_of
-from ..calls import Work
 
 KEPT = 512  # recordings
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")

@@ -11,9 +11,12 @@ import triton
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
+from ...calls.linear import LinearCall, LinearGrads
+from ...calls.neighbours import Norm, Prologue
+from ...calls.operands import side_by_side
+from ...calls.updates import Adaptation, Update
 from ...kernels import tuning
 from ...kernels.tiles import Tiles, gemm_candidates
-from .. import calls
 from ..reference import Reference
 from . import linear
 
@@ -39,7 +42,7 @@ def device_time(work: Callable[[], object]) -> float:
     return do_bench_cudagraph(work, rep=10, return_mode="median")
 
 
-def _call(device: torch.device, layer: Layer, width: int, rows: int, rank: int) -> calls.LinearCall[Tensor]:
+def _call(device: torch.device, layer: Layer, width: int, rows: int, rank: int) -> LinearCall[Tensor]:
     """As in a block: one that widens follows a norm, and the others add to the residual."""
 
     def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -47,22 +50,22 @@ def _call(device: torch.device, layer: Layer, width: int, rows: int, rank: int) 
 
     weights = tuple(random(layer.outs * width // layer.weights, layer.ins * width) for _ in range(layer.weights))
     down, up = (random(width, rank, dtype=torch.float32) * (rank / width) ** 0.25 for _ in range(2))
-    update = calls.Update(down, (random(layer.outs, layer.ins, rank, rank, dtype=torch.float32),), up)
-    norm = calls.Norm(random(width), random(width), 1e-6) if layer.outs > 1 else None
-    return calls.LinearCall(
+    update = Update(down, (random(layer.outs, layer.ins, rank, rank, dtype=torch.float32),), up)
+    norm = Norm(random(width), random(width), 1e-6) if layer.outs > 1 else None
+    return LinearCall(
         random(rows, layer.ins * width),
         weights,
         tuple(random(len(weight)) for weight in weights),
         torch.bfloat16,
         torch.bfloat16,
-        calls.Adaptation(update, tuple(calls.side_by_side(weights)), 1.0),
-        calls.Prologue(norm, "gelu" if layer.ins > 1 else "none"),
+        Adaptation(update, tuple(side_by_side(weights)), 1.0),
+        Prologue(norm, "gelu" if layer.ins > 1 else "none"),
         residual=None if norm else random(rows, width),
     )
 
 
-def _measure(call: calls.LinearCall[Tensor], backward: bool, timer: Timer) -> dict[Tiles | None, float]:
-    (y, state), wanted = Reference().linear(call, True), calls.LinearGrads(True, False, False, False)
+def _measure(call: LinearCall[Tensor], backward: bool, timer: Timer) -> dict[Tiles | None, float]:
+    (y, state), wanted = Reference().linear(call, True), LinearGrads(True, False, False, False)
     dy = [piece.contiguous() for piece in y.chunk(len(call.weights), -1)]
     expected = Reference().linear_backward(call, state, dy, None, wanted).x if backward else y
 

@@ -9,19 +9,15 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ...backends import flash
-from ...backends.calls import (
-    Adaptation,
-    AdapterCall,
-    AttentionCall,
-    Band,
-    FlashCall,
-    LinearCall,
-    Norm,
-    NormCall,
-    Prologue,
-    Scaling,
-)
+from ...calls import flash
+from ...calls.adapter import AdapterCall
+from ...calls.attention import AttentionCall
+from ...calls.flash import FlashCall
+from ...calls.linear import LinearCall
+from ...calls.neighbours import Norm, Prologue, Scaling
+from ...calls.norm import NormCall
+from ...calls.operands import Band
+from ...calls.updates import Adaptation
 from ...executor import Program, Value
 from ...nn.fact import attend
 from ...nn.factors import Factors

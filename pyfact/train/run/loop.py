@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
-from ... import backends
-from ...backends import processor
+from ... import backends, processor
 from ...models.explain import explain
 from ...models.family import find_blocks
 from ..results.scores import Metrics

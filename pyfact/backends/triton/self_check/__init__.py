@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ....calls import Work
 from ....kernels.launch import Launch, route
 from ....kernels.primitives import INTERPRETED
 from ....kernels.variants import Unchecked, variant_of
 from ... import Fault, is_named, step_aside
-from ...calls import Work
 from .ledger import Ledger, ledger_of, ledgers
 from .trial import REFERENCE, try_variant, writes_in_place
 

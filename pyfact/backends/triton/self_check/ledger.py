@@ -12,10 +12,10 @@ from torch import Tensor
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from .... import backends
+from ....calls import Work
 from ....kernels import tuning
 from ....kernels.primitives import INTERPRETED
 from ....kernels.variants import Unchecked, Variant
-from ...calls import Work
 from ..replay import Recording
 from .trial import Verdict, judge_replay
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...bank import ALIGNMENT, Bank, Down, Gathered, Mix, Steps, Up
-from ...reference import normalize
+from ....calls.bank import ALIGNMENT, Bank, Down, Gathered, Mix, Steps, Up
+from ....calls.neighbours import normalize
 
 Arguments = Mapping[str, Any]  # of one of a back end's methods, by name
 

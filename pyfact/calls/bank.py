@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from ..numerics import ceil_div
-from .calls import ACTIVATIONS, Band, Update, blocks_of, joined
+from .neighbours import ACTIVATIONS
+from .operands import Band, blocks_of, joined
+from .updates import Update
 
 RANK_TILE = 16  # a down record has at most this rank, and is one Triton program's work
 ALIGNMENT = 16  # of every factor, in values. The C++ kernels read so far past the last.

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from ..backends.calls import Backend, joined
-from .plan import Slot
+from .operands import joined
+from .slots import Slot
+from .sum_terms import SumTermsTwin
 
 
 class Gradients:
@@ -32,7 +33,7 @@ class Gradients:
         if stack is not None and slot is not None and slot in self.wanted:
             self.terms.setdefault(slot, []).append(stack)
 
-    def sum_terms(self, backend: Backend) -> None:
+    def sum_terms(self, backend: SumTermsTwin) -> None:
         if self.terms:
             for slot, total in zip(self.terms, backend.sum_terms(list(self.terms.values())), strict=True):
                 self.add(slot, total)

@@ -3,18 +3,33 @@
 Under Triton's interpreter its twin for the CPU runs, so tests there take the path that a GPU takes.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Generic, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .calls import FlashCall, split_sources
+from .attention import split_sources
+from .gradients import Gradients
+from .operands import T
+from .slots import Slot
+from .step import Step
 
 aten = torch.ops.aten
 _KERNELS = {SDPBackend.FLASH_ATTENTION.value: "flash", SDPBackend.CUDNN_ATTENTION.value: "cudnn"}
+
+
+class FlashCall(NamedTuple, Generic[T]):
+    """Attention by one of torch's flash kernels, whatever the back end. It takes no mask and no dropout."""
+
+    sources: tuple[T, ...]
+    heads: int
+    scale: float
+    causal: bool = False
+    queries: int | None = None
+    kernel: str = "flash"  # FlashAttention-2, or "cudnn"
 
 
 class FlashState(NamedTuple):
@@ -92,3 +107,20 @@ def backward(call: FlashCall[Tensor], out: Tensor, state: FlashState, dout: Tens
     if call.queries is not None:
         dq = F.pad(dq, (0, 0, 0, call.sources[0].shape[1] - call.queries))
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+class FlashStep(Step[FlashCall[Slot], FlashCall[Tensor], object]):
+    state = len(FlashState._fields)
+
+    def reads(self, wanted: Collection[Slot]) -> list[Slot]:
+        return [*super().reads(wanted), self.results[0]]
+
+    def forward(self, backend: object, call: FlashCall[Tensor], save: bool) -> Sequence[Tensor]:
+        out, state = forward(call)
+        return out, *state
+
+    def backward(self, backend: object, call: FlashCall[Tensor], results: Sequence[Tensor], grads: Gradients) -> None:
+        found = backward(call, results[0], FlashState(*results[1:]), self.upstream(grads))
+        pieces = [found] if len(call.sources) == 1 else [[grad] for grad in found]
+        for slot, own in zip(self.call.sources, pieces, strict=True):
+            grads.add_pieces(slot, own)

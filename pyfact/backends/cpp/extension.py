@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .calls import Band
+from ...calls.operands import Band
 
-BUILD_ERROR = Path(__file__).parents[1] / "build_error.txt"
+BUILD_ERROR = Path(__file__).parents[2] / "build_error.txt"
 
 
 def _why_missing(error: ImportError) -> str:

@@ -1,0 +1,168 @@
+"""A linear: one pass into rank space, and one GEMM whose sum takes the update too."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...calls.linear import LinearCall, LinearGrads, LinearState, narrow_widths
+from ...calls.operands import Band, as_rows, buffer_if, joined, rows_in, side_by_side
+from ...calls.updates import Update
+from . import extension as c
+from .extension import kernels, matrix, maybe
+from .gemm import Multiplier, Term, with_a_unit_stride
+from .neighbours import prologue_of, scaling_of
+
+
+class WideFactors(NamedTuple):
+    down: Tensor
+    core: Tensor | None
+    up: Tensor
+
+
+def _in_fp32(call: LinearCall[Tensor]) -> WideFactors | None:
+    if call.adaptation is None:
+        return None
+    down, cores, up = call.adaptation.update
+    return WideFactors(down.float(), joined(cores, 0).float() if cores else None, up.float())
+
+
+def _update(call: LinearCall[Tensor], factors: WideFactors | None, state: LinearState) -> c.Update | None:
+    if call.adaptation is None or factors is None:
+        return None
+    _, bands, scale, noise, _ = call.adaptation
+    down = c.Side(matrix(factors.down), factors.down.shape[-2], [Band(0, call.weights[0].shape[1])])
+    up = c.Side(matrix(factors.up), factors.up.shape[-2], bands)
+    keep = state.keep if noise else None
+    return c.Update(
+        down,
+        up,
+        maybe(factors.core),
+        maybe(keep),
+        scale,
+        None if factors.core is None else matrix(state.t),
+        matrix(state.h),
+    )
+
+
+def gemm_input(call: LinearCall[Tensor]) -> tuple[Tensor, c.Matrix | None]:
+    """z, and its description if it is yet to be written."""
+    if call.prologue.is_identity and call.x.dtype == call.dtype:
+        return as_rows(call.x), None
+    z = call.x.new_empty((rows_in(call.x), call.weights[0].shape[1]), dtype=call.dtype)
+    return z, matrix(z)
+
+
+def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
+    if len(call.biases) == 1 or all(bias is None for bias in call.biases):
+        return call.biases[0]
+    return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.weights, call.biases, strict=True)])
+
+
+class CppLinear(Multiplier):
+    def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
+        x, state, factors = call.x, LinearState.allocate(call), _in_fp32(call)
+        if call.adaptation is not None and call.adaptation.noise:
+            torch.ge(joined(call.adaptation.noise), call.adaptation.dropout, out=state.keep)
+        update, (z, unwritten) = _update(call, factors, state), gemm_input(call)
+        if update or unwritten:
+            kernels.input_forward(self.machine, prologue_of(x, call.prologue, state.stats), update, unwritten)
+        return self._output(call, z, low_rank=(update.h, update.up) if update else None), state
+
+    def _output(
+        self,
+        call: LinearCall[Tensor],
+        z: Tensor,
+        *,
+        low_rank: tuple[c.Matrix, c.Side] | None = None,
+        gathered: c.Gathered | None = None,
+    ) -> Tensor:
+        bands = side_by_side(call.weights)
+        return self.gemm(
+            z.new_empty((*call.x.shape[:-1], sum(bands[-1])), dtype=call.out_dtype),
+            [Term(z, weight.T, band.start) for weight, band in zip(call.weights, bands, strict=True)],
+            call.dtype,
+            low_rank=low_rank,
+            gathered=gathered,
+            bias=_joined_bias(call),
+            scaling=scaling_of(call.scaling),
+            residual=call.residual,
+        )
+
+    def linear_backward(
+        self,
+        call: LinearCall[Tensor],
+        state: LinearState,
+        dy: Sequence[Tensor],
+        addend: Tensor | None,
+        wanted: LinearGrads[bool],
+    ) -> LinearGrads[Tensor | None]:
+        factors, prologue = _in_fp32(call), call.prologue
+        update, rows = _update(call, factors, state), as_rows(joined(dy))
+        ddown, dcore, dup = map(buffer_if, wanted[1:], factors or (None, None, None))
+        dt = rows.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
+        scaled = None if call.scaling is None and rows.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
+        if update or scaled is not None:
+            kernels.output_backward(
+                *(self.machine, scaling_of(call.scaling), update),
+                dy=matrix(rows),
+                scaled=maybe(scaled),
+                dt=matrix(dt),
+                dcore=maybe(dcore),
+                dup=maybe(dup),
+            )
+        rows, dz, dx = rows if scaled is None else scaled, None, None
+        if wanted.x:
+            joins = prologue.is_identity and addend is not None  # then the GEMM's epilogue adds it
+            shape = (*dy[0].shape[:-1], call.weights[0].shape[1])
+            dz = dx = self.gemm(
+                rows.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
+                [Term(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.weights, strict=True)],
+                call.dtype,
+                low_rank=(matrix(dt), update.down) if update else None,
+                residual=addend if joins else None,
+            )
+            if prologue.gated or (not prologue.is_identity and call.x.dtype != dz.dtype):
+                dx = torch.empty_like(call.x)
+        through = None if prologue.is_identity else dx
+        if through is not None or ddown is not None:
+            kernels.input_backward(
+                *(self.machine, prologue_of(call.x, prologue, state.stats), update),
+                dz=maybe(dz),
+                dt=matrix(dt),
+                addend=maybe(addend),
+                dx=maybe(through),
+                ddown=maybe(ddown),
+            )
+        return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
+
+    def add_update(
+        self,
+        y: Tensor,
+        x: Tensor,
+        update: Update[Tensor],
+        bands: Sequence[Band],
+        scale: float,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        """y = the update on x, plus x weight^T + bias or, without a weight, y as it was.
+
+        It runs for each linear of each decoded token, so it builds no record.
+        """
+        down, cores, up = update
+        core, up = joined(cores, 0).contiguous() if cores else None, up.contiguous()
+        down = with_a_unit_stride(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
+        transposed = None if weight is None else with_a_unit_stride(weight).T
+        kernels.add_update(
+            (self.level, torch.get_num_threads()),
+            matrix(y),
+            matrix(x),
+            (matrix(down), down.shape[-2], ((0, x.shape[-1]),)),
+            maybe(core),
+            (matrix(up), up.shape[-2], bands),
+            scale,
+            maybe(transposed),
+            maybe(bias),
+        )
