@@ -83,7 +83,7 @@ def export(trained: Trained, target: str, out: Path, overwrite: bool) -> None:
             task.standalone().save_pretrained(draft)
         else:
             graph = task.onnx_graph()
-            if isinstance(trained.stored.config, FacTConfig):
+            if isinstance(trained.config, FacTConfig):
                 merge(task.model)
             _write_onnx(graph, draft / "model.onnx")
             task.model.config.save_pretrained(draft)  # it has the labels

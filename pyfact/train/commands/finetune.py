@@ -65,7 +65,7 @@ def recorded(settings: Settings) -> Settings:
 
 def continuing(start: Trained, given: Mapping[str, object]) -> Settings:
     """The settings of a run that starts from this adapter, with those `given` that are not None."""
-    fixed = settings_of(start.stored.config) | {"image_size": start.record.get("preprocess", {}).get("size")}
+    fixed = settings_of(start.config) | {"image_size": start.record.get("preprocess", {}).get("size")}
     for name, value in fixed.items():
         if given.get(name) not in (None, value, getattr(start.settings, name) if start.record else None):
             raise ValueError(f"--from keeps the adapter's config and preprocessing, so leave out {flag(name)}")

@@ -92,7 +92,7 @@ def _score(settings: Settings, data: Splits[Example], out: Path, overwrite: bool
     if (out / METRICS).exists():
         earlier = json.loads((out / METRICS).read_bytes())
         is_same = Settings().with_values(earlier["settings"]).decisive() == recorded(settings).decisive()
-        if is_same and Trained(str(out)).stored.config == settings.adapter_config():
+        if is_same and Trained(str(out)).config == settings.adapter_config():
             return earlier["accuracy"]
     run = finetune(settings, out, overwrite=overwrite, data=data, evaluate_each_epoch=False)
     return run.evaluation.scores["accuracy"]

@@ -7,6 +7,7 @@ from torch import nn
 
 from ...checkpoints import format as adapter_format
 from ...checkpoints.loading import install
+from ...config import Config
 from ..data.examples import CLASSES, MULTI_LABEL
 from ..pretrained.backbones import unshadowed
 from ..settings import Settings
@@ -36,6 +37,14 @@ class Trained:
         if not (model or backbone):
             raise ValueError(f"{folder} does not record its backbone; name it with --model")
         self.settings = replace(settings, model=model or unshadowed(str(backbone)))
+
+    @property
+    def config(self) -> Config:
+        """That of the first module that it adapts."""
+        configs = [part.config for part in (self.stored, *self.stored.others) if part.config is not None]
+        if not configs:
+            raise ValueError(f"{self.folder} adapts no module")
+        return configs[0]
 
     def install(self, model: nn.Module) -> None:
         install(model, self.stored, self.folder)
