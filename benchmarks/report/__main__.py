@@ -10,9 +10,9 @@ def main() -> None:
         [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob(f"speed-{device}-*.json"))]
         for device in ("cpu", "cuda")
     )
-    for page, goals, machines in (("performance.md", targets.CPU, cpus), ("gpu.md", targets.H100, gpus)):
-        fill(page, "targets", targets.section(goals, machines))
-        fill(page, "figures", "\n\n".join(map(speed.section, machines)))
+    fill("performance.md", "figures", "\n\n".join(map(speed.section, cpus)))
+    fill("gpu.md", "targets", targets.section(gpus))
+    fill("gpu.md", "figures", "\n\n".join(map(speed.section, gpus)))
     speed.plot(gpus + cpus)
     fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
     fill("backbones.md", "sweep", architectures.section(json.loads((RESULTS / "architectures.json").read_bytes())))
