@@ -16,6 +16,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_if(**values): a case is slow if each named parameter is in its list")
+    config.addinivalue_line("markers", "slow_unless(**values): only the cases that one such mark describes are quick")
+
+
+def pytest_itemcollected(item):
+    """Splits a grid of cases between the two tiers."""
+
+    def describes(mark):
+        return all(item.callspec.params[name] in values for name, values in mark.kwargs.items())
+
+    quick = [describes(mark) for mark in item.iter_markers("slow_unless")]
+    if any(map(describes, item.iter_markers("slow_if"))) or (quick and not any(quick)):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -27,6 +27,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow_unless(name=["dinov2"])
 @pytest.mark.parametrize(
     "name, config, compiler",
     [
@@ -49,6 +50,7 @@ def test_compiles_whole_with_changing_batch_sizes(name, config, compiler):
         zoo.assert_same_gradients(actual[1], expected[1], 1e-3)
 
 
+@pytest.mark.slow
 def test_compiles_with_dropout_and_follows_the_switch():
     model = zoo.adapted("vit", DROPPING).train()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -57,6 +59,7 @@ def test_compiles_with_dropout_and_follows_the_switch():
         assert_near(zoo.run(compiled), zoo.run(zoo.build("vit")), 1e-5)
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("config", [FacTConfig("tucker", 4), UniAdapterConfig(4, activation="gelu")])
 @pytest.mark.parametrize(
@@ -100,6 +103,7 @@ def test_gradient_checkpointing(name, config, reentrant):
     zoo.assert_same_gradients(actual, expected)
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("config", [DROPPING, ADAPTER])
 def test_recomputation_outside_use_backend(config, backend):
@@ -151,6 +155,7 @@ def test_moving_and_reassigning_parameters(name, config):
     assert torch.equal(zoo.run(model), before)
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("config", [DROPPING, ADAPTER])
 def test_a_seed_repeats_a_run_bit_for_bit(config, backend):

@@ -122,6 +122,7 @@ def test_a_plain_model_is_refused(tmp_path):
         pyfact.AdapterTrainer(zoo.build("vit"), arguments(tmp_path))
 
 
+@pytest.mark.slow
 def test_importing_pyfact_does_not_import_transformers():
     code = "import sys, pyfact; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

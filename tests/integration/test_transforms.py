@@ -78,6 +78,7 @@ def test_torch_export(name, method):
     assert_near(program.module()(**{key: inputs[:2]}).logits, model(**{key: inputs[:2]}).logits, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, method", [("vit", "tt"), ("vit", "uniadapter"), ("llama", "lora")])
 def test_onnx(name, method):
     runtime = pytest.importorskip("onnxruntime")
@@ -88,6 +89,7 @@ def test_onnx(name, method):
     assert_near(torch.from_numpy(logits), model(**{key: inputs[:2]}).logits, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [CONFIGS["tt"], UniAdapterConfig(4)], ids=["tt", "uniadapter"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "timm_beit"])
 def test_compiling_whole(name, config, launches):

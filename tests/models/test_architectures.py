@@ -75,6 +75,7 @@ def test_the_other_formats(name, kind):
     assert_as_by_hand(name, adapted(name, FacTConfig(kind, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
 def test_language_models_on_triton(name):
     if torch.cuda.is_available():

@@ -47,6 +47,7 @@ def test_known_blocks_fuse_on_cpp(name, config):
     assert_as_unfused(model, backend="cpp")
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize("backend", ["reference", "triton", "cpp:library"])
 @pytest.mark.parametrize(
     "name, config",
@@ -62,6 +63,7 @@ def test_on_the_other_back_ends(name, config, backend):
     assert_as_unfused(zoo.adapted(name, config).train().to(device_for(backend)), backend=backend)
 
 
+@pytest.mark.slow_unless(name=["vit"])
 @pytest.mark.parametrize(
     "name, config", [*((name, FACT) for name in zoo.BUILDERS), *((name, ADAPTER) for name in ("vit", "clip", "bert"))]
 )
@@ -92,6 +94,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize("config, backend", [(FACT, "cpp"), (ADAPTER, "cpp"), (FACT, "triton")])
 @pytest.mark.parametrize("name", RANDOM)
 def test_a_seed_drops_the_same_entries(name, config, backend):

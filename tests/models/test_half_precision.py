@@ -80,6 +80,7 @@ def test_copies_casts_and_a_round_trip_lose_nothing(tmp_path):
         assert torch.equal(zoo.run(model), zoo.run(zoo.build("vit").bfloat16()))
 
 
+@pytest.mark.slow
 def test_a_half_precision_model_compiles_whole():
     model = zoo.trained("vit", TT).bfloat16()
     assert_near(zoo.run(torch.compile(model, fullgraph=True, backend="aot_eager")), zoo.run(model), 0.02)

@@ -61,6 +61,7 @@ def served(folder):
         server.wait()
 
 
+@pytest.mark.slow
 def test_the_manuals_server(tmp_path):
     pytest.importorskip("litserve")
     plain, processor = zoo.build("vit"), hf.ViTImageProcessor(size={"height": 16, "width": 16})
