@@ -33,6 +33,8 @@ def departures(root: nn.Module, holder: Holder, blocks: Sequence[Block], now: Fi
         if not tensor.requires_grad and (path in suspects or id(tensor) not in in_blocks)
     }
     lacking = originals.provenance.lacking(_comparable(frozen), changed)
+    # What may have changed and is now offloaded cannot be compared, so the save must hear of it.
+    lacking |= {path: None for path, tensor in tensors.items() if tensor.is_meta and path in originals.heads}
     return {path: lacking.get(path) for path, tensor in tensors.items() if tensor.requires_grad or path in lacking}
 
 

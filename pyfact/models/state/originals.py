@@ -79,7 +79,8 @@ class Originals:
         """Those with an original are compared whole, and the others as far as their samples and sizes show."""
         live = parameters_by_path(model)
         kept = {path: original for path, original in self.heads.items() if isinstance(original, Tensor)}
-        changed = [path for path in kept if path in live and not is_cast_of(whole(live[path]), kept[path])]
+        readable = [path for path in kept if path in live and not live[path].is_meta]
+        changed = [path for path in readable if not is_cast_of(whole(live[path]), kept[path])]
         sources = (*now.differences(self.fingerprint), *now.resized_since(self.fingerprint))
         return list(dict.fromkeys([*changed, *(source.path for source in sources)]))
 
