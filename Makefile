@@ -1,26 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+SLOW := slow or compiles or pretrained
 
-.PHONY: demo test test-oldest lint bench report gpu rehearse-gpu accuracy sweep sanitize mutate test-compiled test-triton36
+.PHONY: demo test test-slow test-oldest lint bench report gpu rehearse-gpu accuracy sweep sanitize mutate test-compiled test-triton36
 
 demo: $(INSTALLED)
 	$(BIN)/pyfact finetune --out runs/demo --overwrite
 	$(BIN)/pyfact predict runs/demo runs/demo/example.png
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not ($(SLOW))" $(ARGS)
 
-# The oldest supported versions, in an environment of their own.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest $(PARALLEL) -m "$(SLOW)" $(ARGS)
+
+# Both tiers on the oldest supported versions, in an environment of their own.
 test-oldest:
 	test -x .venv/oldest/bin/python || $(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/python -m pip install -e ".[train,dev]" "torch==2.11.*" "transformers==5.17.*" "numpy<2.4"
-	.venv/oldest/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	.venv/oldest/bin/pytest $(PARALLEL) $(ARGS)
 
 # Every kernel compiles with the oldest supported Triton, which accepts less than the newest.
 test-triton36: $(INSTALLED)
 	test -d .venv/triton36/triton || $(BIN)/python -m pip install --target .venv/triton36 --no-deps triton==3.6.0
-	PYTHONPATH=$(CURDIR)/.venv/triton36 $(BIN)/pytest -n auto --maxprocesses 8 tests/kernels/test_compile.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/triton36 $(BIN)/pytest $(PARALLEL) tests/kernels/test_compile.py $(ARGS)
 
 # ttsem asks for Python 3.12, and runs on 3.11 too.
 test-compiled: $(INSTALLED)
@@ -64,8 +69,9 @@ sanitize: $(INSTALLED)
 
 mutate: $(INSTALLED)
 	$(BIN)/python tools/mutate.py
+	$(BIN)/python tools/mutate.py --self-check
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*)
+$(INSTALLED): pyproject.toml setup.py $(shell find csrc)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -e ".[train,dev]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run more threads than there are cores, and a thread that spins keeps the others waiting.
@@ -35,6 +36,13 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_out_of_the_collectors_sight():
+    """Else each full collection walks all of torch and transformers for a second, and every `Trainer` asks for one."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from tests.words import tokenizer
 peft = pytest.importorskip("peft")
 
 
+@pytest.mark.slow_unless(name=["vit", "dinov2_swiglu", "bert", "timm_vit", "torchvision_vit"])
 @pytest.mark.parametrize(
     "name, config",
     [
@@ -72,6 +73,7 @@ def test_an_export_means_the_same_to_llama_cpp(name, config, tmp_path):
     assert_near(architectures.run(name, theirs), architectures.run(name, model), 2e-5)
 
 
+@pytest.mark.slow_unless(name=["qwen3", "distilbert"])
 @pytest.mark.parametrize(
     "name, task, head",
     [

@@ -27,7 +27,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.slow_unless(name=["dinov2"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, config, compiler",
     [

@@ -185,6 +185,7 @@ def enable_checkpoints(monkeypatch):
     return enable
 
 
+@pytest.mark.slow_unless(name=["llama", "vit", "timm_vit", "git"])
 @each_method
 @each_kind
 @pytest.mark.parametrize("name", MODELS)

@@ -69,6 +69,7 @@ def test_opacus(name, method):
     zoo.assert_same_gradients({name: model.get_parameter(name).grad_sample for name in expected}, expected)
 
 
+@pytest.mark.slow_unless(name=["vit"], method=["tt"])
 @each_method
 @each_model
 def test_torch_export(name, method):
@@ -131,13 +132,12 @@ def test_loading_onto_a_model_with_offloaded_blocks(tmp_path):
 
 
 @each_method
-def test_a_cast_after_apply_casts_the_factors_too(method):
+def test_a_cast_after_apply_leaves_the_factors_in_fp32(method):
     model, key, inputs = case("llama", method)
     expected = model(**{key: inputs}).logits
     half = copy.deepcopy(model).to(torch.bfloat16)
-    assert {p.dtype for p in half.pyfact.parameters()} == {torch.bfloat16}
-    assert_near(half(**{key: inputs}).logits, expected, 0.04)
-    half.pyfact.float()
+    assert {p.dtype for p in half.pyfact.parameters()} == {torch.float32}
     output = half(**{key: inputs}).logits
+    assert output.dtype == torch.bfloat16
     assert {grad.dtype for grad in zoo.gradients(half, output).values()} == {torch.float32}
     assert_near(output, expected, 0.04)

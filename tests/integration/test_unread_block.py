@@ -1,4 +1,5 @@
 import pytest
+
 from tests.train.test_distributed import launch
 
 

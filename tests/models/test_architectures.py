@@ -63,6 +63,8 @@ def assert_as_by_hand(name, model):
     assert_near(*(torch.cat([grad.flatten() for grad in grads.values()]) for grads in (actual, wanted)), 1e-4)
 
 
+@pytest.mark.slow_unless(config=[TT])
+@pytest.mark.slow_unless(name=["llama", "phi3", "gpt2", "t5", "timm_beit"])
 @pytest.mark.parametrize("config", [TT, LORA], ids=["tt", "lora"])
 @pytest.mark.parametrize("name", ALL)
 def test_outputs_and_gradients(name, config):
@@ -84,6 +86,7 @@ def test_language_models_on_triton(name):
         assert_as_by_hand(name, adapted(name, TT))
 
 
+@pytest.mark.slow_unless(name=["qwen3", "gpt2", "t5", "distilbert", "llava", "timm_beit", "upernet"])
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ALL)
 def test_training_saving_loading_and_merging(name, tmp_path):

@@ -22,6 +22,8 @@ def check_against_dense_update(name, config):
     assert [type(m) for m in model.modules()] == [type(m) for m in by_hand.plain.modules()]
 
 
+@pytest.mark.slow_unless(kind=["tt"])
+@pytest.mark.slow_unless(name=["vit", "swin", "blip_captioning", "timm_vit"])
 @pytest.mark.parametrize("kind, rank", [("tt", (3, 5)), ("tucker", (2, 3, 4)), ("matrix_batch", 2)])
 @pytest.mark.parametrize("name", zoo.BUILDERS)
 def test_equals_a_dense_update(name, kind, rank):

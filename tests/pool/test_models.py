@@ -23,6 +23,7 @@ def check(name, plain, root, inputs, read):
     assert bool(why_apart(pool, **inputs, adapter_names=names)) == scores_pairs
 
 
+@pytest.mark.slow_unless(name=["llama", "phi3", "gpt2", "t5", "whisper", "llava", "timm_beit", "sam"])
 @pytest.mark.filterwarnings("ignore:UniAdapter has no place")
 @pytest.mark.parametrize("name", architectures.ALL)
 def test_architectures(name, tmp_path):
@@ -44,6 +45,7 @@ def zoo_call(name, batch):
     return {"pixel_values": pixels}, lambda output: output.logits
 
 
+@pytest.mark.slow_unless(name=["dinov2_swiglu", "swin", "clip", "bert", "blip_retrieval", "torchvision_vit"])
 @pytest.mark.parametrize("name", [name for name in zoo.BUILDERS if name != "blip_vqa"])
 def test_families(name, tmp_path):
     check(name, zoo.build(name), tmp_path, *zoo_call(name, BATCH))

@@ -38,6 +38,7 @@ def logits(pool, names=NAMES, pixels=PIXELS):
     return pool(pixel_values=pixels, adapter_names=names).logits
 
 
+@pytest.mark.slow_if(backend=["triton"])
 @pytest.mark.parametrize(
     "backend, precision",
     [("reference", "float64"), ("triton", "float32"), ("cpp", "bfloat16"), ("cpp", "autocast"), ("triton", "autocast")],
