@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import backends
+from ..calls import Call
+from ..calls.slots import Slot
+from ..compat.torch import is_dispatch_watched
 from .plan import Plan, to_plain, to_text
 from .schedule import Schedule, schedule_for
 
@@ -17,6 +20,7 @@ Result = TypeVar("Result")
 Direction = Callable[..., list[Tensor]]  # a method of Schedule
 
 _is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _library = torch.library.Library("pyfact", "DEF")
 
 
@@ -80,6 +84,23 @@ def _register(schema: str, kernel: Callable[..., list[Tensor]]) -> Callable[...,
 
 forward_op = _register("forward(str plan, Tensor[] inputs) -> Tensor[]", _forward)
 backward_op = _register("backward(str plan, Tensor[] saved, Tensor?[] upstream) -> Tensor[]", _backward)
+
+
+def _needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Only the compiler, a mode, a profiler or a subclass cares that a node is a registered op, which costs time."""
+    if torch.compiler.is_compiling() or is_dispatch_watched():
+        return True
+    return not _PLAIN_TYPES.issuperset(map(type, tensors)) or tensors[0] is None or tensors[0].is_meta
+
+
+def _run_forward(text: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return forward_op(text, list(inputs)) if _needs_dispatcher(inputs) else _forward(text, inputs, real=True)
+
+
+def _run_backward(text: str, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> list[Tensor]:
+    if _needs_dispatcher([*saved, *upstream]):
+        return backward_op(text, list(saved), list(upstream))
+    return _backward(text, saved, upstream, real=True)
 
 
 class _Wiring(NamedTuple):
@@ -160,7 +181,7 @@ class _Context(Protocol):
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, wiring: _Wiring, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results = forward_op(wiring.text, list(inputs))
+        results = _run_forward(wiring.text, inputs)
         tensors = [*inputs, *results]
         ctx.wiring, ctx.input_count = wiring, len(inputs)
         ctx.save_for_backward(*[tensors[position] for position in wiring.saved])
@@ -177,7 +198,7 @@ class _Node(torch.autograd.Function):
             with torch.enable_grad():
                 found = _plain_grads(schedule_for(wiring.text), saved, upstream, create_graph=create_graph)
         else:
-            found = backward_op(wiring.text, list(ctx.saved_tensors), list(upstream))
+            found = _run_backward(wiring.text, ctx.saved_tensors, upstream)
         for position, grad in zip(wiring.graded, found, strict=True):
             grads[position] = grad
         if wiring.added_input is not None:
@@ -185,7 +206,24 @@ class _Node(torch.autograd.Function):
         return None, *grads
 
 
-def run_plan(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
-    """The plan's outputs. The last of them must be the last step's."""
-    wiring = _Wiring(*_constant_wiring(to_plain(plan))) if torch.compiler.is_compiling() else _cached_wiring(plan)
-    return _Node.apply(wiring, *inputs) if any(plan.trained) else forward_op(wiring.text, inputs)
+class Node:
+    """Calls that run as one. The last of the outputs must be the last call's."""
+
+    def __init__(self, steps: tuple[Call[Slot], ...], outputs: tuple[Slot, ...], backend: str) -> None:
+        self.steps = steps
+        self.outputs = outputs
+        self.backend = backend
+        self.wirings: dict[tuple[bool, ...], _Wiring] = {}  # a node that is kept need not hash its plan again
+
+    def _wiring(self, trained: tuple[bool, ...]) -> _Wiring:
+        if torch.compiler.is_compiling():
+            return _Wiring(*_constant_wiring(to_plain(Plan(self.steps, self.outputs, trained, self.backend))))
+        if trained not in self.wirings:
+            self.wirings[trained] = _cached_wiring(Plan(self.steps, self.outputs, trained, self.backend))
+        return self.wirings[trained]
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        records = torch.is_grad_enabled()
+        trained = tuple([records and tensor.requires_grad for tensor in inputs])
+        wiring = self._wiring(trained)
+        return _Node.apply(wiring, *inputs) if any(trained) else _run_forward(wiring.text, inputs)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..backends.reference import Reference
 from ..calls import STEPS, Call
 from ..calls.slots import INPUT, Slot, Value, with_operands
-from .node import needs_plain_ops, run_plan
-from .plan import Plan
+from .node import Node, needs_plain_ops
+from .recipe import active_recorder
 
 _REFERENCE = Reference()
 
@@ -23,6 +23,7 @@ class Program:
         self.inputs: list[Tensor] = []
         self.positions: dict[int, int] = {}  # by id, which the compiler's tensors lack
         self.is_compiling = torch.compiler.is_compiling()
+        self.recorder = active_recorder()
         self.finished: list[Tensor] = []  # the output of each call that has run
 
     def _slot(self, value: Value) -> Slot:
@@ -47,9 +48,8 @@ class Program:
         return Slot(len(self.finished) + len(self.steps) - 1, 0)
 
     def _run(self, outputs: list[Slot]) -> list[Tensor]:
-        records = torch.is_grad_enabled()
-        trained = [records and tensor.requires_grad for tensor in self.inputs]
-        results = run_plan(Plan(tuple(self.steps), tuple(outputs), tuple(trained), self.backend), self.inputs)
+        node = Node(tuple(self.steps), tuple(outputs), self.backend)
+        results = node.run(*self.inputs) if self.recorder is None else self.recorder.whole(node.run, *self.inputs)
         self.steps, self.inputs, self.positions = [], [], {}
         return list(results)
 
@@ -63,7 +63,7 @@ class Program:
 
     def outside(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
         """Calls code that is not ours, such as a module, which must run again whenever this program does."""
-        return function(*arguments)
+        return function(*arguments) if self.recorder is None else self.recorder.whole(function, *arguments)
 
     def finish(self, value: Value) -> Tensor:
         """The program's result, which is that of its last call if any is waiting."""

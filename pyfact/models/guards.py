@@ -17,7 +17,7 @@ from .state.tensors import is_sharded, parameters_by_path
 
 def notice_training(model: nn.Module, holder: Holder) -> None:
     """Keeps the original of whatever has been unfrozen, and makes it fp32, before an optimiser can change it."""
-    parameters = holder.masters.unheld(model) if holder.switch.latest else []
+    parameters = holder.masters.unheld(model, holder) if holder.switch.latest else []
     if parameters and not is_sharded(model):
         new = {parameter for parameter in parameters if parameter.requires_grad} - holder.originals.covered(model)
         holder.originals.keep(model, [path for path, p in parameters_by_path(model).items() if p in new])

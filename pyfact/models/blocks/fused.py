@@ -1,11 +1,11 @@
 """Stands in for a block's forward. If the executor might not do the same, the block runs unfused, and says why."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import backends, checks
 from ...ambient import Switch
@@ -26,6 +26,9 @@ from .watch import Watch, is_hooked
 
 class Adapters(Protocol):
     """A block's UniAdapter branches."""
+
+    @property
+    def adapters(self) -> Mapping[str, nn.Module]: ...
 
     def branches(self, crosses: bool) -> Sequence[Branch]: ...
 
@@ -77,7 +80,8 @@ class FusedBlock:
     def describe(self) -> None:
         """Reads the block's structure, which then holds until the watch finds it changed."""
         layout, kind = self.block.family.layout, description_for(self.block)
-        watch = Watch(self.host, layout.attention if isinstance(layout, Decoder) else None)
+        beside = [] if self.adapters is None else list(self.adapters.adapters.values())
+        watch = Watch(self.host, layout.attention if isinstance(layout, Decoder) else None, beside)
         assert kind is not None
         description: Description | str | None = watch.why_patched()
         if not has_its_familys_forward(self.block):
@@ -102,10 +106,11 @@ class FusedBlock:
             return "it is being exported or transformed"
         if self.block.is_discovered and args and _is_one_token_on_cpu(args[0]):
             return "it is given one token, for which its linears are quicker on their own"
-        if self.watch is None or self.watch.is_stale():
+        if self.watch is None or not self.watch.look():
             if torch.compiler.is_compiling():
                 return "it has changed since it last ran uncompiled"
             self.describe()
+            self.watch.look()
         description = self.description
         if isinstance(description, str):
             return description
@@ -152,9 +157,20 @@ class FusedBlock:
         is_first = self.block.layer == 0 and self.host is block
         detaches = is_first and not is_hooked(block) and gradient_is_unread(call.hidden)
 
+        watch = self.watch
+        settings = backend, dtype, kept, checks.autocast_dtype(call.hidden), tuple(branches)
+
         def run(hidden: Tensor, states: Tensor | None) -> Tensor:
             given = BlockCall(hidden.detach() if detaches else hidden, call.attending, states, call.cross_attending)
-            return BlockRun(backend, dtype, device, kept, torch_attends)(sublayers, given, branches)
+
+            def describe() -> Tensor:
+                return BlockRun(backend, dtype, device, kept, torch_attends)(sublayers, given, branches)
+
+            if torch.compiler.is_compiling() or outcomes.is_listened_to():
+                return describe()
+            if checkpoint is not None and not watch.look():  # a recomputation comes long after `_read`
+                return describe()
+            return describe() if watch.kept is None else watch.kept.run(describe, given, settings)
 
         return run(call.hidden, call.states) if checkpoint is None else checkpoint(run, call.hidden, call.states)
 

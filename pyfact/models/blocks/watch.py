@@ -1,14 +1,17 @@
 """Notices when a module would no longer do what its class was written to do: hooks, patches and replaced parts."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ...nn.forwards import has_foreign_forward, is_ours, why_dispatched_apart
 from . import conventions
+from .kept import KeptRuns
+from .snapshot import Snapshot
 
 _METHODS = ("forward", "feed_forward_chunk")
 _DECORATING = ("torch", "transformers", "kernels")  # the last is Hugging Face's, which transformers uses
@@ -27,6 +30,10 @@ def is_hooked(module: nn.Module) -> bool:
         return False
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return not all([is_ours(hook) or conventions.is_dormant(hook) for hook in hooks])
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_global_hooks() -> bool:
@@ -75,15 +82,41 @@ class _Member(NamedTuple):
 class Watch:
     """The modules under a root, as they were when it was described. The child `called` runs anyway, hooks and all."""
 
-    def __init__(self, root: nn.Module, called: str | None = None) -> None:
+    def __init__(self, root: nn.Module, called: str | None = None, beside: Sequence[nn.Module] = ()) -> None:
+        """`beside` are further modules that the block computes with."""
+        self.beside = beside
+        self.kept: KeptRuns | None = None
+        self.has_hooks = False
+        self.reason: str | None = None  # why it is watched, for as long as the snapshot holds
         self.members = [
             _Member(path, module, type(module), type(module).forward, list(module._modules.items()))
             for path, module in root.named_modules()
             if path.partition(".")[0] != called
         ]
+        self.forwards = [member.forward for member in self.members]
         self.chunk_method = getattr(type(root), "feed_forward_chunk", None)
 
-    def is_stale(self) -> bool:
+    def _holds(self) -> bool:
+        if self.kept is None or not self.kept.snapshot.holds():
+            return False
+        return self.forwards == [type(member.module).forward for member in self.members]
+
+    def look(self) -> bool:
+        """Whether the description still fits the modules. If anything in them has changed, the kept runs go."""
+        if torch.compiler.is_compiling():
+            return not self._is_stale()
+        root = self.members[0].module
+        if not self._holds():
+            if self._is_stale():
+                return False
+            # The root's other attributes are read on each call, and transformers changes some as it runs.
+            tables = root._modules, root._parameters
+            self.has_hooks = any(_has_hooks(module) for child in root.children() for module in child.modules())
+            self.reason = self._why_members_watched()
+            self.kept = KeptRuns(Snapshot(self.beside, tables))
+        return getattr(type(root), "feed_forward_chunk", None) is self.chunk_method
+
+    def _is_stale(self) -> bool:
         for path, module, cls, forward, children in self.members:
             # FSDP2 gives the root a subclass, which changes nothing that we rely on.
             if type(module).forward is not forward or (path and type(module) is not cls):
@@ -102,6 +135,13 @@ class Watch:
         """Someone would miss a call if the members did not run. The root's own hooks still fire."""
         if has_global_hooks():
             return "a hook is registered on all modules"
+        chunk = self.members[0].module.__dict__.get("feed_forward_chunk")
+        if not (chunk is None or is_ours(chunk)):
+            return "it has a feed_forward_chunk of its own"
+        # Some of transformers' hooks wake and sleep with no change to a module.
+        return self._why_members_watched() if self.has_hooks or torch.compiler.is_compiling() else self.reason
+
+    def _why_members_watched(self) -> str | None:
         root = self.members[0].module
         for path, module, _, _, _ in self.members[1:]:
             if is_hooked(module):
@@ -112,5 +152,4 @@ class Watch:
                 return f"{path} has a forward of its own"
             if reason := why_dispatched_apart(module, root):
                 return f"{path} {reason}"
-        chunk = root.__dict__.get("feed_forward_chunk")
-        return None if chunk is None or is_ours(chunk) else "it has a feed_forward_chunk of its own"
+        return None

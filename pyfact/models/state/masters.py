@@ -16,7 +16,7 @@ from ...nn.factors import keeping_fp32
 from ...numerics import HALVES
 from ..discovery.source import weights_read_by
 from ..family import module_at
-from .tensors import HOLDER, joined, own_modules
+from .tensors import joined, own_modules
 
 Rounding = Callable[[Tensor, torch.dtype], Tensor]
 
@@ -122,19 +122,24 @@ class Masters:
         owner = self.owners.get(place)
         return owner.dtype if owner is not None and name in owner.names else tensor.dtype
 
-    def unheld(self, model: nn.Module) -> list[nn.Parameter]:
+    def unheld(self, model: nn.Module, holder: nn.Module) -> list[nn.Parameter]:
         """The parameters that should be masters and are not. This runs before every forward pass."""
         found = []
         for path, owner in self.owners.items():  # a resize builds a new output layer, in the dtype of the old weight
             module = module_at(model, path) if path else model
             if module is not None and module is not owner.module and module not in self.held:
                 found += [p for name, p in module._parameters.items() if p is not None and name in owner.names]
-        stack = [model]
+        stack: list[nn.Module | None] = [model]
         for module in stack:
+            if module is None or module is holder:
+                continue
+            if module._modules:
+                stack += module._modules.values()
             for parameter in module._parameters.values():
-                if parameter is not None and parameter.requires_grad and type(parameter) is nn.Parameter:
-                    found += [] if parameter in self.held.get(module, ()) else [parameter]
-            stack += [child for name, child in module._modules.items() if child is not None and name != HOLDER]
+                if parameter is None or not parameter.requires_grad or type(parameter) is not nn.Parameter:
+                    continue
+                if parameter not in self.held.get(module, ()):
+                    found.append(parameter)
         return found
 
     def _owner_at(self, model: nn.Module, path: str, dtype: torch.dtype) -> _Owner:
