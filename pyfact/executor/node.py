@@ -60,18 +60,19 @@ def _run(schedule: Schedule, direction: Direction, arguments: Sequence[Tensor | 
         backend.run, (schedule, direction), functools.partial(direction, schedule, backend), arguments
     )
     with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-        return _unshared(as_given(arguments[0].device, real, work), arguments)
+        return as_given(arguments[0].device, real, work)
 
 
 def _forward(text: str, inputs: Sequence[Tensor], *, real: bool) -> list[Tensor]:
-    return _run(schedule_for(text), Schedule.forward, inputs, real)
+    return _unshared(_run(schedule_for(text), Schedule.forward, inputs, real), inputs)
 
 
 def _backward(text: str, saved: Sequence[Tensor], upstream: Sequence[Tensor | None], *, real: bool) -> list[Tensor]:
     schedule = schedule_for(text)
     if not real:
         return [t.new_empty(t.shape) for slot, t in zip(schedule.saved, saved, strict=True) if slot in schedule.graded]
-    return _run(schedule, Schedule.backward, [*saved, *upstream], real)
+    arguments = [*saved, *upstream]
+    return _unshared(_run(schedule, Schedule.backward, arguments, real), arguments)
 
 
 def _register(schema: str, kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -94,13 +95,19 @@ def _needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def _run_forward(text: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return forward_op(text, list(inputs)) if _needs_dispatcher(inputs) else _forward(text, inputs, real=True)
+    if _needs_dispatcher(inputs):
+        return forward_op(text, list(inputs))
+    schedule = schedule_for(text)
+    results = _run(schedule, Schedule.forward, inputs, real=True)
+    outputs = len(schedule.plan.outputs)
+    return _unshared(results[:outputs], inputs) + results[outputs:]
 
 
 def _run_backward(text: str, saved: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> list[Tensor]:
-    if _needs_dispatcher([*saved, *upstream]):
+    arguments = [*saved, *upstream]
+    if _needs_dispatcher(arguments):
         return backward_op(text, list(saved), list(upstream))
-    return _backward(text, saved, upstream, real=True)
+    return _run(schedule_for(text), Schedule.backward, arguments, real=True)
 
 
 class _Wiring(NamedTuple):

@@ -17,8 +17,10 @@ from .state.tensors import is_sharded, parameters_by_path
 
 def notice_training(model: nn.Module, holder: Holder) -> None:
     """Keeps the original of whatever has been unfrozen, and makes it fp32, before an optimiser can change it."""
-    parameters = holder.masters.unheld(model, holder) if holder.switch.latest else []
-    if parameters and not is_sharded(model):
+    if not holder.switch.latest:
+        return
+    holder.masters.survey(model)
+    if (parameters := holder.masters.unheld(model)) and not is_sharded(model):
         new = {parameter for parameter in parameters if parameter.requires_grad} - holder.originals.covered(model)
         holder.originals.keep(model, [path for path, p in parameters_by_path(model).items() if p in new])
         holder.masters.hold(model, parameters)
@@ -34,14 +36,22 @@ class _Guard:
             raise ValueError(
                 "adapter_names is for a pyfact.AdapterPool; this model has one adapter, which serves all rows"
             )
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self.holder.masters.unheld(model):
             notice_training(model, self.holder)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Optimisers and DDP take their parameters from here, and rely on the dtypes that they find."""
-        if not torch.compiler.is_compiling():
-            notice_training(self.model, self.holder)
-        return type(self.model).named_parameters(self.model, *args, **kwargs)
+        listed = type(self.model).named_parameters(self.model, *args, **kwargs)
+        return listed if torch.compiler.is_compiling() else self._noticing(listed)
+
+    def _noticing(self, listed: Iterator[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, nn.Parameter]]:
+        """transformers asks for the first parameter at every token, for its device, and a frozen one needs no look."""
+        has_looked = False
+        for name, parameter in listed:
+            if parameter.requires_grad and not has_looked:
+                notice_training(self.model, self.holder)
+                has_looked = True
+            yield name, parameter
 
     def after_loading(self, model: nn.Module, _: object) -> None:
         """Weights that come from a `state_dict` are a checkpoint's, and no change that the adapter must hold."""

@@ -114,6 +114,7 @@ def _vectors(module: nn.Module) -> list[str]:
 class Masters:
     def __init__(self) -> None:
         self.owners: dict[str, _Owner] = {}  # by path
+        self.with_parameters: list[nn.Module] = []
         self.held: dict[nn.Module, set[nn.Parameter]] = {}
 
     def dtype_at(self, path: str, tensor: Tensor) -> torch.dtype:
@@ -122,19 +123,18 @@ class Masters:
         owner = self.owners.get(place)
         return owner.dtype if owner is not None and name in owner.names else tensor.dtype
 
-    def unheld(self, model: nn.Module, holder: nn.Module) -> list[nn.Parameter]:
-        """The parameters that should be masters and are not. This runs before every forward pass."""
+    def survey(self, model: nn.Module) -> None:
+        """Notes the modules that have parameters, so that the look before each forward pass is short."""
+        self.with_parameters = [module for _, module in own_modules(model) if module._parameters]
+
+    def unheld(self, model: nn.Module) -> list[nn.Parameter]:
+        """The parameters that should be masters and are not."""
         found = []
         for path, owner in self.owners.items():  # a resize builds a new output layer, in the dtype of the old weight
             module = module_at(model, path) if path else model
             if module is not None and module is not owner.module and module not in self.held:
                 found += [p for name, p in module._parameters.items() if p is not None and name in owner.names]
-        stack: list[nn.Module | None] = [model]
-        for module in stack:
-            if module is None or module is holder:
-                continue
-            if module._modules:
-                stack += module._modules.values()
+        for module in self.with_parameters:
             for parameter in module._parameters.values():
                 if parameter is None or not parameter.requires_grad or type(parameter) is not nn.Parameter:
                     continue
