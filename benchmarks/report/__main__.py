@@ -1,7 +1,7 @@
 import json
 
 from ..machine import RESULTS
-from . import accuracy, architectures, host, loading, pool, speed, targets
+from . import accuracy, architectures, host, loading, pool, speed
 from .page import fill
 
 
@@ -11,7 +11,6 @@ def main() -> None:
         for device in ("cpu", "cuda")
     )
     fill("performance.md", "figures", "\n\n".join(map(speed.section, cpus)))
-    fill("gpu.md", "targets", targets.section(gpus))
     fill("gpu.md", "figures", "\n\n".join(map(speed.section, gpus)))
     speed.plot(gpus + cpus)
     fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))

@@ -10,7 +10,6 @@ from .page import hardware, table
 if TYPE_CHECKING:  # importing it puts Triton in its interpreter
     from ..host import HostCosts
 
-MOST_TIME, MOST_LAUNCHES, MOST_BYTES = 2.0, 400, 1.2
 LIBRARIES = {"mm": "cuBLAS", "addmm": "cuBLAS", "addmm_": "cuBLAS", "rand": "dropout's noise"}
 KERNELS = "project", "gradients", "sum_terms"
 
@@ -26,30 +25,17 @@ def _by_kind(counts: Mapping[str, int]) -> Counter[str]:
 def section(costs: "HostCosts") -> str:
     rivals = [costs["rivals"][name] for name in (FLOOR, OURS, "peft")]
     launches, moved = ([sum(cost[what].values()) for cost in rivals] for what in ("launches", "bytes"))
-    times = [cost["time_ratio"] for cost in rivals]
-
-    def goal(text: str, met: bool) -> str:
-        return text if met else f"**{text}, missed**"
-
     rows = [
-        [
-            "host time",
-            *(f"{cost['milliseconds']:.1f} ms, {cost['time_ratio']:.2f}" for cost in rivals),
-            goal(f"≤ {MOST_TIME}, and below PEFT", times[1] <= MOST_TIME and times[1] < times[2]),
-        ],
-        ["launches", *launches, goal(f"≤ {MOST_LAUNCHES}", launches[1] <= MOST_LAUNCHES)],
-        [
-            "bytes moved",
-            *(f"{size / 1e9:.1f} GB, {size / moved[0]:.2f}" for size in moved),
-            goal(f"≤ {MOST_BYTES}", moved[1] <= MOST_BYTES * moved[0]),
-        ],
+        ["host time", *(f"{cost['milliseconds']:.1f} ms, {cost['time_ratio']:.2f}" for cost in rivals)],
+        ["launches", *launches],
+        ["bytes moved", *(f"{size / 1e9:.1f} GB, {size / moved[0]:.2f}" for size in moved)],
     ]
     counts, sizes = _by_kind(rivals[1]["launches"]), _by_kind(rivals[1]["bytes"])
     shares = [[kind, counts[kind], f"{size / 1e9:.2f}"] for kind, size in sizes.most_common()]
     return "\n\n".join(
         [
             f"The host is {hardware(costs)}.",
-            table(["a ViT-B step", "frozen", "pyfact", "PEFT LoRA", "target"], rows),
+            table(["a ViT-B step", "frozen", "pyfact", "PEFT LoRA"], rows),
             table(["pyfact's share", "launches", "GB"], shares),
         ]
     )
