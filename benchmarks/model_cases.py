@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 import pyfact
 from pyfact import backends, processor
 from pyfact.models.family import find_blocks
+from pyfact.nn.frozen import weight_of
 
 from .limit import limit
 from .measure import Case, Rival, Setup
@@ -67,6 +69,45 @@ def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
         if setup.precision == "fp32" and processor.is_native(torch.bfloat16):  # checked in its own case
             rivals["bf16"] = step(adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
     return rivals
+
+
+def _in_four_bits(setup: Setup, model: nn.Module) -> nn.Module:
+    """As `from_pretrained` gives it, with NF4 weights and a plain head."""
+    config = hf.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=setup.product_dtype,
+        llm_int8_skip_modules=["classifier"],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        loaded = type(model).from_pretrained(
+            folder, quantization_config=config, dtype=setup.dtype, device_map=setup.device
+        )
+    return loaded.requires_grad_(False).train()
+
+
+def four_bit_vit_step(setup: Setup) -> dict[str, Rival]:
+    """All three run on bitsandbytes' weights. Ours is checked on a dense model that holds the same rounded values."""
+    dense, pixels = _vit(setup, 2 if setup.tiny else setup.batch)
+    base = _in_four_bits(setup, dense)
+    for path, layer in base.named_modules():
+        if isinstance(layer, nn.Linear):
+            dense.get_submodule(path).weight.copy_(weight_of(layer))
+    labels = torch.arange(len(pixels), device=setup.device) % 10
+
+    def plain_loss(model: nn.Module) -> Tensor:
+        return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
+
+    loss = setup.autocast()(plain_loss)
+    config = pyfact.FacTConfig(rank=16, dropout=DROPOUT)
+    standard = standard_for(setup, adapted(dense, replace(config, fuse_blocks=False), eager=True), plain_loss)
+    floor = frozen_step(setup, base, loss, ["vit.embeddings"])
+    return {
+        FLOOR: floor,
+        OURS: step(adapted(base, config), loss, *standard),
+        "peft": step(_lora(base), loss, lambda: floor()[:1]),
+    }
 
 
 def vit_inference(setup: Setup) -> dict[str, Rival]:
@@ -160,6 +201,8 @@ def model_cases(usual: Setup) -> Iterator[Case]:
     for setup in usual.in_each_precision():
         yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 9)
     for setup in usual.in_each_precision()[:-1] or [usual]:
+        tags = {"op": "step", "model": "ViT-B in NF4, TT rank 16"}
+        yield Case(f"step-vit-nf4-{setup.precision}", setup, four_bit_vit_step, tags, 5, 9)
         yield Case(f"step-blip-{setup.precision}", setup, blip_step, blip, 5, 12)
         yield Case(f"image-{setup.precision}", setup, vit_inference, {"op": "image"}, 5, 21)
     layers = 12 if usual.device == "cuda" else 2

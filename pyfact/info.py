@@ -8,7 +8,7 @@ import torch
 
 from . import ops
 from ._version import __version__
-from .backends import BackendUnavailable, choose, why_not
+from .backends import BackendUnavailable, choose, what_runs_where, why_not
 from .kernels import tuning
 
 
@@ -52,7 +52,11 @@ def _device_lines(device: torch.device) -> list[str]:
     for name in ("cpp", "triton"):
         if reason := why_not(name, device, torch.float32):
             lines.append(f"  {name} is not available: {reason}")
-        elif name == "cpp":
+            continue
+        kernels = [op for op, backend in what_runs_where(name).items() if backend == name]
+        others = [op for op, backend in what_runs_where(name).items() if backend != name]
+        lines.append(f"  {name} has kernels for {', '.join(kernels)}; plain torch runs its {', '.join(others)}")
+        if name == "cpp":
             lines += _cpp_lines()
     return lines
 

@@ -28,6 +28,7 @@ from pyfact.calls.updates import Adaptation, Update
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
 from pyfact.numerics import ceil_div
+from pyfact.weights import Weight
 from tools.jit_functions import all_compiled
 
 ROWS = 3  # the row count picks tiles and a strategy, and is compiled into no kernel
@@ -66,11 +67,11 @@ def linear_call(
     residual = torch.empty(1, rows, d, dtype=stream) if out_blocks == 1 else None
     return LinearCall(
         x,
-        weights,
+        tuple(map(Weight, weights)),
         (weights[0].new_empty(len(weights[0])),) * parts,
         dtype,
         dtype if residual is None else stream,
-        Adaptation(update, tuple(side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
+        Adaptation((update,), tuple(side_by_side(weights)), 0.5, noise, 0.1) if rank else None,
         Prologue(Norm(vector.to(stream), vector.to(stream), 1e-6, prologue == "rms_norm"))
         if prologue.endswith("norm")
         else Prologue(None, prologue, layer == "gated"),
@@ -85,7 +86,7 @@ def fact(kind: str, layer: str, rank: int, d: int = 768, fused: bool = False, ro
         wanted = LinearGrads(True, rank > 0, rank > 0 and not options.get("lora"), rank > 0)
         for backend in map(Triton, ["cublas", "fused"] if fused else ["cublas"]):
             y, state = backend.linear(call, True)
-            dy = [y.new_empty(1, y.shape[1], len(weight)) for weight in call.weights]
+            dy = [y.new_empty(1, y.shape[1], weight.shape[0]) for weight in call.weights]
             grads = backend.linear_backward(call, state, dy, None if call.prologue.norm is None else call.x, wanted)
         if rank:
             backend.sum_terms([[stack] for stack in grads[1:] if stack is not None])

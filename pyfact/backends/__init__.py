@@ -1,10 +1,12 @@
 """The choice between back ends, with the reason whenever one declines a call.
 
-A back end is a module here with `why_not(variant, device, dtype)` and `create(variant)`, and a line in VARIANTS.
+A back end is a package here with `why_not(variant, device, dtype)` and `create(variant)`, and a line in VARIANTS.
+It has a file for each op for which it has a kernel.
 """
 
 import functools
 import importlib
+import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ from contextlib import contextmanager
 import torch
 
 from ..ambient import pinned_backend, pinning_backend
-from ..calls import Backend
+from ..calls import OPS, Backend
 
 VARIANTS = {
     "auto": (),
@@ -68,6 +70,14 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 def load(name: str) -> Backend:
     family, variant = _parse(name)
     return importlib.import_module(f"{__name__}.{family}").create(variant)
+
+
+@functools.cache
+def what_runs_where(name: str) -> dict[str, str]:
+    """For each op, the back end whose code runs it when this one is chosen: itself, or else the reference."""
+    family = _parse(name)[0]
+    has_kernel = [family != "reference" and importlib.util.find_spec(f"{__name__}.{family}.{op}") for op in OPS]
+    return {op: name if found else "reference" for op, found in zip(OPS, has_kernel, strict=True)}
 
 
 @functools.cache

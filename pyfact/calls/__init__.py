@@ -1,7 +1,7 @@
 """What a back end is asked to compute. Each op is one file, with its record, its step and its twin in plain torch.
 
 A call is generic in its operands: a plan names them by slot, and a back end gets tensors. Activations are contiguous,
-of shape [..., width]. Weights have any strides and any float dtype; a call's `dtype` is that of its products.
+of shape [..., width]. A dense weight has any strides and any float dtype. A call's `dtype` is that of its products.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -32,6 +32,8 @@ STEPS: dict[type, type[Step]] = {
     PfaCall: PfaStep,
     DenseWeightCall: DenseWeightStep,
 }
+# The files of this package that a back end may have too, with a kernel in each.
+OPS = ("linear", "norm", "adapter", "attention", "pfa", "dense_weight", "gathered", "sum_terms")
 
 
 class Backend(LinearTwin, NormTwin, AdapterTwin, AttentionTwin, PfaTwin, DenseWeightTwin, GatheredTwin, SumTermsTwin):

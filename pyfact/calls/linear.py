@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..numerics import ceil_div, sum_dtype
+from ..weights import Weight, called, decoded
+from . import several_updates
 from .gradients import Gradients
 from .neighbours import Prologue, Scaling, apply_prologue, apply_scaling, prologue_backward
 from .operands import T, as_rows, in_dtype, joined, plus, rows_in, side_by_side, working_dtype
@@ -15,6 +17,7 @@ from .slots import Slot
 from .step import Step
 from .updates import (
     Adaptation,
+    Update,
     add_expanded,
     core_matrix,
     in_and_out_blocks,
@@ -32,7 +35,7 @@ class LinearCall(NamedTuple, Generic[T]):
     """
 
     x: T
-    weights: tuple[T, ...]
+    weights: tuple[Weight[T], ...]
     biases: tuple[T | None, ...]
     dtype: torch.dtype
     out_dtype: torch.dtype
@@ -40,6 +43,32 @@ class LinearCall(NamedTuple, Generic[T]):
     prologue: Prologue[T] = Prologue()
     scaling: Scaling[T] | None = None
     residual: T | None = None
+
+    @property
+    def matrices(self) -> list[T]:
+        """The weights' values. A called weight has none, and is always a call's only one."""
+        return [weight.values for weight in self.weights if weight.values is not None]
+
+
+def readable(call: LinearCall[Tensor], codecs: Collection[str], multiplies: bool = True) -> LinearCall[Tensor]:
+    """The call for a back end with these codecs: other weights are dequantised, and several updates become one.
+
+    A pass that multiplies no weight gets unwritten matrices, of which only the shapes count.
+    """
+    if any([weight.codec is not None for weight in call.weights]):
+        call = call._replace(weights=tuple([_readable(weight, call, codecs, multiplies) for weight in call.weights]))
+    if call.adaptation is not None and len(call.adaptation.updates) > 1:
+        update = several_updates.as_one(call.adaptation.updates, call.weights[0].shape[1])
+        call = call._replace(adaptation=call.adaptation._replace(updates=(update,)))
+    return call
+
+
+def _readable(
+    weight: Weight[Tensor], call: LinearCall[Tensor], codecs: Collection[str], multiplies: bool
+) -> Weight[Tensor]:
+    if weight.codec is None or weight.codec.name in codecs:
+        return weight
+    return Weight(decoded(weight, call.dtype) if multiplies else call.x.new_empty(weight.shape, dtype=call.dtype))
 
 
 class LinearState(NamedTuple):
@@ -52,7 +81,8 @@ class LinearState(NamedTuple):
 
     @staticmethod
     def allocate(call: LinearCall[Tensor]) -> "LinearState":
-        rows, (t_width, h_width) = rows_in(call.x), narrow_widths(call)
+        rows = rows_in(call.x)
+        t_width, h_width = narrow_widths(call)
         has_t, _, has_keep, has_stats = state_in_use(call)
         return LinearState(
             call.x.new_empty((rows, t_width if has_t else 0), dtype=call.dtype),
@@ -64,12 +94,11 @@ class LinearState(NamedTuple):
 
 def state_in_use(call: LinearCall[T]) -> tuple[bool, ...]:
     """For each field of `LinearState`. The backward pass gets the others with no size."""
-    adapted, has_stats = call.adaptation, call.prologue.norm is not None
-    return (
-        (len(adapted.update.cores) > 0, True, len(adapted.noise) > 0, has_stats)
-        if adapted
-        else (False, False, False, has_stats)
-    )
+    adaptation = call.adaptation
+    has_stats = call.prologue.norm is not None
+    if adaptation is None:
+        return False, False, False, has_stats
+    return len(adaptation.updates[0].cores) > 0, True, len(adaptation.noise) > 0, has_stats
 
 
 def narrow_widths(call: LinearCall[Tensor]) -> tuple[int, int]:
@@ -96,7 +125,10 @@ class LinearGrads(NamedTuple, Generic[T]):
 def frozen_product(call: LinearCall[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
     """z and z weights^T + biases as rows, and a norm's statistics."""
     z, stats = apply_prologue(call.x, call.prologue)
-    z, layers = as_rows(z).to(dtype), zip(call.weights, call.biases, strict=True)
+    z = as_rows(z).to(dtype)
+    if not call.matrices:
+        return z, z.new_zeros((z.shape[0], call.weights[0].shape[0])), stats
+    layers = zip(call.matrices, call.biases, strict=True)
     return z, joined([F.linear(z, weight.to(dtype), in_dtype(bias, dtype)) for weight, bias in layers]), stats
 
 
@@ -106,9 +138,16 @@ def finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
 
 
 class LinearTwin:
+    codecs = frozenset({called.CODEC})  # the weights that it takes as they are stored
+
+    def linear_at_once(self, call: LinearCall[Tensor]) -> Tensor | None:
+        """The output of a lone adapted linear without gradients or dropout, if this back end has a way that is
+        quicker than a node. The call is as the layer got it, unchecked, and its residual may be overwritten."""
+        return None
+
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
-        dtype, (t, h, keep, no_stats) = working_dtype(call.dtype, call.x), LinearState.allocate(call)
-        z, y, stats = frozen_product(call, dtype)
+        t, h, keep, no_stats = LinearState.allocate(call)
+        z, y, stats = frozen_product(call, working_dtype(call.dtype, call.x))
         if call.adaptation is not None:
             y, t, h, keep = with_update(y, z, call.adaptation)
         state = LinearState(t.to(call.dtype), h.to(call.dtype), keep, no_stats if stats is None else stats)
@@ -123,11 +162,13 @@ class LinearTwin:
         wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
         """dy comes in pieces that lie side by side. A frozen linear without a prologue gets an x of no size."""
-        dtype, lead = working_dtype(call.dtype, dy[0]), dy[0].shape[:-1]
+        dtype = working_dtype(call.dtype, dy[0])
         rows = as_rows(apply_scaling(joined(dy), call.scaling)).to(dtype)
         dz = dx = ddown = dcore = dup = None
-        for band, weight in zip(side_by_side(call.weights), call.weights if wanted.x else (), strict=False):
+        for band, weight in zip(side_by_side(call.weights), call.matrices if wanted.x else (), strict=False):
             dz = band.of(rows) @ weight.to(dtype) if dz is None else dz.addmm_(band.of(rows), weight.to(dtype))
+        if wanted.x and dz is None:
+            dz = rows.new_zeros((rows.shape[0], call.weights[0].shape[1]))
         if call.adaptation is not None:
             down, cores, up = call.adaptation.update
             ins, outs = in_and_out_blocks(call.adaptation, call.weights[0].shape[1])
@@ -142,57 +183,90 @@ class LinearTwin:
                 dcore = (state.t.to(dtype).T @ g).view(in_blocks, r1, len(outs), r2).permute(2, 0, 1, 3)[None]
             dup = outer(rows, outs, state.h.to(dtype), up) if wanted.up else None
         if dz is not None:
-            dx = plus(prologue_backward(call.x, call.prologue, state.stats, dz.view(*lead, dz.shape[1])), addend)
-        return LinearGrads(dx, ddown, dcore, dup)
+            dx = plus(
+                prologue_backward(call.x, call.prologue, state.stats, dz.view(*dy[0].shape[:-1], dz.shape[1])), addend
+            )
+        return LinearGrads(x=dx, down=ddown, core=dcore, up=dup)
 
 
 class LinearStep(Step[LinearCall[Slot], LinearCall[Tensor], LinearTwin]):
+    """A quantised weight is saved as it is stored. Its matrix lasts for one call of the back end."""
+
     state = len(LinearState._fields)
 
+    def __init__(self, call: LinearCall[Slot], index: int) -> None:
+        super().__init__(call, index)
+        updates = call.adaptation.updates if call.adaptation else ()
+        self.downs = [update.down for update in updates]
+        self.cores = [core for update in updates for core in update.cores]
+        self.ups = [update.up for update in updates]
+        self.frozen = [*call.matrices, *call.biases]
+
     def strided(self) -> Sequence[Slot | None]:
-        return [weight for weight in self.call.weights if weight not in (self.call.x, self.call.residual)]
+        return [matrix for matrix in self.call.matrices if matrix not in (self.call.x, self.call.residual)]
 
     def drawn(self) -> tuple[Sequence[Slot], Slot | None]:
         noise = () if self.call.adaptation is None else self.call.adaptation.noise
         return noise, self.results[1 + LinearState._fields.index("keep")] if noise else None
 
     def reads(self, wanted: Collection[Slot]) -> list[Slot]:
-        unused = [slot for slot, used in zip(self.results[1:], state_in_use(self.call), strict=True) if not used]
-        call, slots = self.call, [slot for slot in super().reads(wanted) if slot not in (*unused, *self.drawn()[0])]
+        call = self.call
+        unused = [slot for slot, used in zip(self.results[1:], state_in_use(call), strict=True) if not used]
+        slots = [slot for slot in super().reads(wanted) if slot not in (*unused, *self.drawn()[0])]
         if not any(slot in wanted for slot in slots):
             return []
-        if call.prologue.is_identity and call.adaptation is None and not any(w in wanted for w in call.weights):
+        if call.prologue.is_identity and call.adaptation is None and not any(m in wanted for m in call.matrices):
             slots.remove(call.x)
         return slots
 
     def forward(self, backend: LinearTwin, call: LinearCall[Tensor], save: bool) -> Sequence[Tensor]:
-        y, state = backend.linear(call, save)
+        y, state = backend.linear(readable(call, backend.codecs), save)
         return y, *state
 
     def backward(
         self, backend: LinearTwin, call: LinearCall[Tensor], results: Sequence[Tensor], grads: Gradients
     ) -> None:
-        named, dy = self.call, grads.found.pop(self.results[0])
-        grads.add_pieces(named.residual, dy)
-        down, cores, up = named.adaptation.update if named.adaptation else (None, (), None)
-        wanted = LinearGrads(grads.wants(named.x), grads.wants(down), any(map(grads.wants, cores)), grads.wants(up))
+        dy = grads.found.pop(self.results[0])
+        grads.add_pieces(self.call.residual, dy)
+        wanted = LinearGrads(
+            x=grads.wants(self.call.x),
+            down=any(map(grads.wants, self.downs)),
+            core=any(map(grads.wants, self.cores)),
+            up=any(map(grads.wants, self.ups)),
+        )
         if any(wanted):
-            found = backend.linear_backward(call, LinearState(*results[1:]), dy, grads.take(named.x), wanted)
-            grads.add(named.x, found.x)
-            grads.add_terms(down, found.down)
-            grads.add_terms(up, found.up)
-            if call.adaptation is not None and found.core is not None:
-                heights = [len(core) for core in call.adaptation.update.cores]
-                for slot, stack in zip(cores, found.core.split(heights, 1), strict=True):
-                    grads.add_terms(slot, stack)
-        if any(map(grads.wants, named.weights + named.biases)):
+            given = readable(call, backend.codecs, multiplies=wanted.x)
+            found = backend.linear_backward(given, LinearState(*results[1:]), dy, grads.take(self.call.x), wanted)
+            grads.add(self.call.x, found.x)
+            if call.adaptation is not None:
+                self._share_out(found, call.adaptation.updates, grads)
+        if any(map(grads.wants, self.frozen)):
             self._unfrozen_backward(call, joined(dy), grads)
+
+    def _share_out(
+        self, found: LinearGrads[Tensor | None], updates: Sequence[Update[Tensor]], grads: Gradients
+    ) -> None:
+        """Gives each factor its terms."""
+        shares: list[tuple[Slot, Tensor]] = []
+        is_one = len(updates) == 1
+        if found.down is not None:
+            stacks = [found.down] if is_one else several_updates.down_terms(found.down, updates)
+            shares += zip(self.downs, stacks, strict=True)
+        if found.up is not None:
+            stacks = [found.up] if is_one else several_updates.up_terms(found.up, updates)
+            shares += zip(self.ups, stacks, strict=True)
+        if found.core is not None:
+            heights = [core.shape[0] for core in updates[0].cores]
+            shares += zip(self.cores, found.core.split(heights, 1), strict=True)
+        for slot, stack in shares:
+            grads.add_terms(slot, stack)
 
     def _unfrozen_backward(self, call: LinearCall[Tensor], dy: Tensor, grads: Gradients) -> None:
         dtype = working_dtype(call.dtype, dy)
         dy = as_rows(apply_scaling(dy, call.scaling)).to(dtype)
         for band, weight, bias in zip(side_by_side(call.weights), self.call.weights, self.call.biases, strict=True):
-            if grads.wants(weight):
-                grads.add(weight, band.of(dy).T @ as_rows(apply_prologue(call.x, call.prologue)[0]).to(dtype))
+            if grads.wants(weight.values):
+                z = as_rows(apply_prologue(call.x, call.prologue)[0]).to(dtype)
+                grads.add(weight.values, band.of(dy).T @ z)
             if grads.wants(bias):
                 grads.add(bias, band.of(dy).sum(0, dtype=sum_dtype(dtype)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import processor
+from ..weights import Weight
 
 T = TypeVar("T")
 
@@ -17,6 +18,10 @@ class Band(NamedTuple):
     start: int
     width: int
 
+    @property
+    def end(self) -> int:
+        return self.start + self.width
+
     def of(self, wide: Tensor) -> Tensor:
         return wide.narrow(-1, self.start, self.width)
 
@@ -26,7 +31,7 @@ def blocks_of(bands: Sequence[Band], block: int) -> list[Band]:
     return [Band(start + at, min(block, width - at)) for start, width in bands for at in range(0, width, block)]
 
 
-def side_by_side(weights: Sequence[Tensor]) -> list[Band]:
+def side_by_side(weights: Sequence[Tensor | Weight[Tensor]]) -> list[Band]:
     """The columns of the output that each weight gives."""
     widths = [weight.shape[0] for weight in weights]
     return [Band(sum(widths[:index]), width) for index, width in enumerate(widths)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ..weights import Codec
 from .operands import Band
 
 INPUT = -1
@@ -25,7 +26,7 @@ Value = Tensor | Slot
 _OPERANDS = Tensor, Slot
 
 
-_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, Band})
+_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, Band, Codec})
 
 
 def _replaced(record: tuple[object, ...], replace: Callable[..., object]) -> object:
@@ -35,7 +36,7 @@ def _replaced(record: tuple[object, ...], replace: Callable[..., object]) -> obj
         if type(field) not in _CONSTANTS:
             if isinstance(field, _OPERANDS):
                 field = replace(field)
-            elif isinstance(field, tuple):
+            elif isinstance(field, tuple) and field:
                 field = _replaced(field, replace)
         fields.append(field)
     return tuple.__new__(type(record), fields)

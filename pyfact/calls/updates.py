@@ -23,16 +23,23 @@ class Update(NamedTuple, Generic[T]):
 
 
 class Adaptation(NamedTuple, Generic[T]):
-    """An update on some bands of a linear's output. No band spans two weights.
+    """Updates on some bands of a linear's output. No band spans two weights.
 
+    One update covers all the bands. Several have no cores and one band each, which is a single block. Each of those
+    takes as many columns of h as the widest. A back end is given them as one.
     Dropout keeps the entries of h whose noise is at least `dropout`, and `scale` makes up for it.
     """
 
-    update: Update[T]
+    updates: tuple[Update[T], ...]
     bands: tuple[Band, ...]
     scale: float
     noise: tuple[T, ...] = ()  # fp32 draws that lie side by side as [rows, h's width]; the backward pass has none
     dropout: float = 0.0
+
+    @property
+    def update(self) -> Update[T]:
+        (only,) = self.updates
+        return only
 
 
 def _factors(factor: Tensor, blocks: Sequence[Band], dtype: torch.dtype) -> list[Tensor]:
@@ -71,10 +78,13 @@ def scale_and_drop(narrow: Tensor, adaptation: Adaptation[Tensor], keep: Tensor)
 
 def with_update(y: Tensor, z: Tensor, adaptation: Adaptation[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y plus the update on z, and t, h and dropout's mask. It writes nothing in place, so any transform traces it."""
-    (down, cores, up), _, _, noise, dropout = adaptation
+    down, cores, up = adaptation.update
+    noise = adaptation.noise
     ins, outs = in_and_out_blocks(adaptation, z.shape[-1])
     h, t = project(z, ins, down), z.new_empty((*z.shape[:-1], 0))
-    keep = joined(noise).view(*z.shape[:-1], sum([n.shape[1] for n in noise])) >= dropout if noise else t.bool()
+    keep = (
+        joined(noise).view(*z.shape[:-1], sum([n.shape[1] for n in noise])) >= adaptation.dropout if noise else t.bool()
+    )
     if cores:
         t, h = h, h @ core_matrix(cores, z.dtype)
     h, pieces, done = scale_and_drop(h, adaptation, keep), [], 0

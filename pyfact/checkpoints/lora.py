@@ -18,9 +18,9 @@ from ..models.holder import unwrap
 from ..models.merging import foldable
 from ..models.readers import readings_in
 from ..models.state.tensors import is_within
-from ..nn import quantised
 from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, like_weight, shape_of, stored_weight, weight_of
+from ..weights import bits_of
 from ..wording import some
 from .files import filling
 from .peft_folder import DESCRIPTION, PREFIX
@@ -72,7 +72,7 @@ def _merged_where_read(root: nn.Module, bindings: Bindings, layers: Mapping[str,
         layer = layers[path]
         if not (reading.is_named and reading.readers and layer in bindings):
             continue
-        if isinstance(layer, nn.MultiheadAttention) or quantised.bits_of(stored_weight(layer)):
+        if isinstance(layer, nn.MultiheadAttention) or bits_of(stored_weight(layer)):
             raise ValueError(
                 f"cannot export as LoRA: PEFT would skip the update of {path}, whose parent reads its weight; "
                 "pyfact.save_adapter keeps it"

@@ -24,8 +24,8 @@ from ..models.methods.fact_choice import placement_outside, placements_of
 from ..models.placement import Placement, depths_of
 from ..models.segments import Linear, Segment
 from ..models.state.tensors import joined, own_modules
-from ..nn import quantised
 from ..nn.frozen import is_linear, stored_weight, weight_of
+from ..weights import bits_of
 from .fields import Description, optional, required
 from .stored import Kept, Stored
 
@@ -74,7 +74,7 @@ def _fits_sample(sample: Sequence[float], blocks: Sequence[Block]) -> bool:
         return True
     theirs = torch.tensor(sample)
     ours = torch.cat([weight_of(layer)[0, :8].float().cpu() for layer in layers])
-    bits = quantised.bits_of(stored_weight(layers[0]))
+    bits = bits_of(stored_weight(layers[0]))
     tolerance = 0.01 if bits is None else QUANTISED_TOLERANCE[bits]  # bf16 rounds by up to 0.4%
     return theirs.shape == ours.shape and bool((theirs - ours).norm() <= tolerance * theirs.norm())
 

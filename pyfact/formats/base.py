@@ -11,7 +11,7 @@ from ..calls.operands import joined
 from ..calls.updates import Update
 from ..numerics import ceil_div, sum_dtype
 
-Factors = Mapping[str, Tensor]  # of one role: the shared ones, and its own
+RoleFactors = Mapping[str, Tensor]  # the shared ones, and its own
 
 
 class Factor(NamedTuple):
@@ -45,11 +45,11 @@ class Format(Protocol):
     def own(self, ranks: Sequence[int], block: int, out_features: int, in_features: int) -> dict[str, Factor]:
         """What one role of one layer has to itself."""
 
-    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[RoleFactors]) -> list[Update[Tensor]]:
         """One update for the roles' grids, stacked, or, where there is none, one for each of their rows."""
 
 
-def stacked(roles: Sequence[Factors], name: str) -> Tensor:
+def stacked(roles: Sequence[RoleFactors], name: str) -> Tensor:
     return joined([role[name] for role in roles], 0)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..calls.updates import Update
-from .base import Factor, Factors, stacked
+from .base import Factor, RoleFactors, stacked
 
 
 class Lora:
@@ -22,7 +22,7 @@ class Lora:
             "b": Factor((out_features, ranks[0]), "zeros"),
         }
 
-    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[RoleFactors]) -> list[Update[Tensor]]:
         """The rank spaces of pairs of one shape lie side by side."""
         if len(roles) > 1 and all([role["b"].shape == roles[0]["b"].shape for role in roles]):
             return [Update(stacked(roles, "a").T, (), torch.stack([role["b"] for role in roles]))]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..calls.updates import Update
 from ..checks import MAX_RANK
-from .base import Factor, Factors, Grid, stacked, xavier
+from .base import Factor, Grid, RoleFactors, stacked, xavier
 
 
 def _side_by_side(factors: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ class MatrixBatch:
         shape = (*grid, block, ranks[0])
         return {"u": Factor(shape, xavier(block, ranks[0])), "v": Factor(shape, "zeros")}
 
-    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[RoleFactors]) -> list[Update[Tensor]]:
         """In one row or one column of blocks, the rank spaces simply lie side by side."""
         u, v = stacked(roles, "u"), stacked(roles, "v")
         if u.shape[1] == 1:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..calls.updates import Update
 from ..checks import MAX_RANK
-from .base import Factor, Factors, Grid, xavier
+from .base import Factor, Grid, RoleFactors, xavier
 
 
 class TensorTrain:
@@ -20,5 +20,5 @@ class TensorTrain:
         grid = Grid.of(out_features, in_features, block)
         return {"core": Factor((*grid, *ranks), xavier(*ranks))}
 
-    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[RoleFactors]) -> list[Update[Tensor]]:
         return [Update(roles[0]["u"], tuple([role["core"] for role in roles]), roles[0]["v"])]

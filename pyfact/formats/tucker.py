@@ -7,7 +7,7 @@ from torch import Tensor
 from ..calls.updates import Update
 from ..checks import MAX_RANK
 from ..reference import tucker_core
-from .base import Factor, Factors, Grid, stacked, xavier
+from .base import Factor, Grid, RoleFactors, stacked, xavier
 from .tt import TensorTrain
 
 
@@ -21,5 +21,5 @@ class Tucker:
         grid = Grid.of(out_features, in_features, block)
         return {"p": Factor((*grid, ranks[0]), xavier(ranks[0], ranks[0]))}
 
-    def updates(self, roles: Sequence[Factors]) -> list[Update[Tensor]]:
+    def updates(self, roles: Sequence[RoleFactors]) -> list[Update[Tensor]]:
         return [Update(roles[0]["u"], (tucker_core(roles[0]["core"], stacked(roles, "p")),), roles[0]["v"])]

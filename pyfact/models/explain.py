@@ -3,16 +3,28 @@
 import copy
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .. import backends, checks
+from .. import backends, checks, routes
+from ..weights import called
 from .blocks.outcomes import Outcome, listener
 from .family import Block, find_blocks
 from .holder import Holder, require_holder, unwrap
+from .layouts import OwnAttention
+
+REST = "the rest"  # the part that stands for all of an unfused block but its adapted layers
+
+
+@dataclass(frozen=True)
+class PartReport:
+    name: str  # a module's path from its block, or a word such as "attention"
+    backend: str  # whose code ran it; "torch" for the model's own or torch's
+    reason: str | None = None  # why no kernel of ours ran it
+    codec: str | None = None  # how its weight is stored, if that was dequantised inside the node
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class BlockReport:
     backend: str  # that of its adapted layers; "torch" if it has none
     fused: bool
     reason: str | None = None  # why it is not fused
+    parts: tuple[PartReport, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,17 +51,57 @@ class Report:
 
     def __str__(self) -> str:
         rows = [("blocks", "back end", "fused")]
-        for (_, backend, reason), group in itertools.groupby(
-            self.blocks, lambda b: (_stem(b.name), b.backend, b.reason)
+        remarks: list[tuple[str, ...]] = [()]
+        for (_, backend, reason, own), group in itertools.groupby(
+            self.blocks, lambda b: (_stem(b.name), b.backend, b.reason, _remarks(b))
         ):
             names = [block.name for block in group]
             name = names[0] if len(names) == 1 else f"{names[0]}-{names[-1].removeprefix(_stem(names[-1]))}"
             rows.append((name, backend, "yes" if reason is None else f"no: {reason}"))
+            remarks.append(own)
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-        lines = [f"{name:{widths[0]}}  {backend:{widths[1]}}  {fused}" for name, backend, fused in rows]
-        return "\n".join(
-            [f"{self.trainable:,} of {self.total:,} parameters train ({self.trainable / self.total:.2%})", *lines]
-        )
+        lines = [f"{self.trainable:,} of {self.total:,} parameters train ({self.trainable / self.total:.2%})"]
+        for (name, backend, fused), own in zip(rows, remarks, strict=True):
+            lines += [f"{name:{widths[0]}}  {backend:{widths[1]}}  {fused}", *own]
+        return "\n".join(lines)
+
+
+def _remarks(block: BlockReport) -> tuple[str, ...]:
+    """A line for each way in which some parts differ from what the block's row says."""
+    names: dict[str, list[str]] = {}
+    for part in block.parts:
+        if part.reason is not None and part.backend != block.backend and part.name != REST:
+            names.setdefault(f"{part.backend}: {part.reason}", []).append(part.name)
+        elif part.codec is not None:
+            names.setdefault(f"{part.backend}, with its {part.codec} weight dequantised in the node", []).append(
+                part.name
+            )
+    return tuple(f"  {', '.join(parts)} on {remark}" for remark, parts in names.items())
+
+
+def _part(route: routes.Route, name: str) -> PartReport:
+    if route.op is None:
+        return PartReport(name, route.backend, route.reason)
+    backend = backends.what_runs_where(route.backend)[route.op]
+    reason = f"the {route.backend} back end has no kernel for it" if backend == "reference" else None
+    if route.codec == called.CODEC:
+        return PartReport(f"the update of {name}", backend, reason)
+    return PartReport(name, backend, reason, route.codec)
+
+
+def _parts(block: Block, report: BlockReport, taken: list[routes.Route], root: nn.Module) -> tuple[PartReport, ...]:
+    names: dict[object, str] = {module: path for path, module in (*root.named_modules(), *block.module.named_modules())}
+    names |= {vars(layer)["binding"]: path for path, layer in block.module.named_modules() if "binding" in vars(layer)}
+    parts = []
+    for route in taken:
+        name = route.subject if isinstance(route.subject, str) else names.get(route.subject)
+        if name is not None:
+            parts.append(_part(route, name))
+    if not report.fused and report.backend != "none":
+        parts.append(PartReport(REST, routes.TORCH, report.reason))
+    elif report.fused and isinstance(layout := block.family.layout, OwnAttention):
+        parts.append(PartReport(f"the rest around {layout.mlp}", routes.TORCH, "only its MLP is fused"))
+    return tuple(dict.fromkeys(parts))
 
 
 def _stem(name: str) -> str:
@@ -76,20 +129,25 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
     It changes nothing: random states, buffers and any cache among the inputs stay as they were.
     """
     model, (root, holder) = unwrap(model), require_holder(model)
-    blocks, buffers = (
-        find_blocks(model),
-        [(buffer, buffer.clone()) for buffer in model.buffers()],
-    )
+    blocks = find_blocks(model)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     kwargs = {
         name: copy.deepcopy(value) if hasattr(value, "get_seq_length") else value for name, value in kwargs.items()
     }
     inputs: dict[nn.Module, tuple[Tensor, torch.dtype]] = {}
 
+    taken: dict[nn.Module, list[routes.Route]] = {}
+
+    def stop_listening(*_: object) -> None:
+        routes.listener.routes = None
+
     def note_input(block: nn.Module, given: tuple[object, ...], named: dict[str, object]) -> None:
         x = next(t for t in (*tree_leaves((given, named)), next(block.parameters())) if isinstance(t, Tensor))
+        routes.listener.routes = taken.setdefault(block, [])
         inputs[block] = x.new_empty(0), checks.autocast_dtype(x) or x.dtype
 
     hooks = [block.module.register_forward_pre_hook(note_input, with_kwargs=True) for block in blocks]
+    hooks += [block.module.register_forward_hook(stop_listening) for block in blocks]
     outcomes: dict[nn.Module, list[Outcome]] = {}
     gpus = {parameter.device.index for parameter in root.parameters() if parameter.is_cuda}
     listener.outcomes = outcomes
@@ -98,10 +156,15 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
             model(*args, **kwargs)
     finally:
         listener.outcomes = None
+        stop_listening()
         for hook in hooks:
             hook.remove()
         for buffer, before in buffers:
             buffer.data.copy_(before)
     reports = [_report(b, holder, outcomes.get(b.module, []), *inputs.get(b.module, (None, None))) for b in blocks]
+    reports = [
+        replace(report, parts=_parts(block, report, taken.get(block.module, []), root))
+        for block, report in zip(blocks, reports, strict=True)
+    ]
     parameters = list(model.parameters())
     return Report(sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters), reports)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..nn import quantised
 from ..nn.frozen import is_conv1d, stored_weight
+from ..weights import bits_of, dequantised
 from .family import Block
 from .state.tensors import HOLDER, whole
 
@@ -88,14 +88,14 @@ def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, S
         for name, parameter in module.named_parameters(recurse=False):
             source, bits = (
                 Source(f"{path}.{name}".lstrip("."), module in inside, id(parameter)),
-                quantised.bits_of(parameter),
+                bits_of(parameter),
             )
             block, linear = linears.get(module, (None, None))
             if parameter.is_meta or not parameter.numel() or (bits and (block is None or block.module not in ends)):
                 continue
             if not (bits or parameter.is_floating_point()):
                 continue
-            tensor = whole(quantised.dequantised(module, parameter))
+            tensor = whole(dequantised(module, parameter))
             if block is None or linear is None or parameter is not stored_weight(module):
                 yield source.path, source, bits, tensor
                 if isinstance(module, nn.Embedding):  # where added tokens are

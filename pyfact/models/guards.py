@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..nn import quantised
+from ..compat.bitsandbytes import REPACKS
+from ..weights import bitsandbytes
 from .family import find_blocks
 from .fingerprint import fingerprint_of
 from .holder import Holder
@@ -113,5 +114,5 @@ def add_guards(model: nn.Module, holder: Holder) -> None:
     holder.hooks.append(model.register_forward_pre_hook(guard.before_forward, with_kwargs=True))
     holder.hooks.append(model.register_load_state_dict_post_hook(guard.after_loading))
     holder.hooks.append(model.register_forward_hook(_reach_unread_blocks))
-    for layer in quantised.repacking_layers(model):
-        holder.override(layer, quantised.REPACKS, False)
+    for layer in bitsandbytes.repacking_layers(model):
+        holder.override(layer, REPACKS, False)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ..nn import quantised
 from ..nn.factors import tensor_of
 from ..nn.frozen import shape_of, weight_of
+from ..weights import bits_of
 from .family import find
 
 Head = nn.Module | Tensor
@@ -67,7 +67,7 @@ def set_trainable(head: Head, trainable: bool) -> Head:
 
 def quantised_layers(head: Head) -> list[nn.Linear]:
     members = head.modules() if isinstance(head, nn.Module) else ()
-    return [layer for layer in members if isinstance(layer, nn.Linear) and quantised.bits_of(layer.weight)]
+    return [layer for layer in members if isinstance(layer, nn.Linear) and bits_of(layer.weight)]
 
 
 def trainable_copy(head: Head) -> Head:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.torch import shares_storage
-from ..nn import quantised
 from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, stored_weight, weight_of
 from ..numerics import round_at_random, sum_dtype
+from ..weights import bits_of
 from .holder import Holder, require_holders
 from .lifecycle import Model, detach
 from .methods import method_of
@@ -44,7 +44,7 @@ def why_not_mergeable(root: nn.Module, holder: Holder) -> str | None:
         if layer not in holder.bindings:
             continue
         weight = stored_weight(layer)
-        if bits := quantised.bits_of(weight):
+        if bits := bits_of(weight):
             return f"cannot merge: {path} is quantised to {bits} bits, whose rounding would lose the update; {remedy}"
         if id(weight) not in owners or (weight.is_meta and "_hf_hook" in vars(layer)):
             return f"cannot merge: the weight of {path} is computed or offloaded; {remedy}"

@@ -1,31 +1,30 @@
-"""A layer's link to its factors, and the ways to add their update to what the layer gives."""
+"""A layer's link to its factors, and its call when it runs outside a fused block."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import backends
+from .. import backends, checks, routes, weights
 from ..ambient import Switch
 from ..calls.operands import Band, joined
 from ..calls.updates import Update
 from ..config import FacTConfig
-from ..executor import needs_plain_ops
+from ..executor import needs_plain_ops, run
 from ..formats import FORMATS
 from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
-from ..ops.factored import Strength, bands_of_each, factored_linear, plus_updates
-from . import quantised
+from ..ops.factored import Strength, lone_call
+from ..weights import Weight, bitsandbytes, called, dense, torchao
+from ..weights.base import Kind
 from .devices import brought_to
 from .factors import Factors, tensor_of
 
-if TYPE_CHECKING:
-    from ..backends.cpp import Cpp
-
-FEW_ROWS = 32  # up to here, describing a call to the executor takes longer than fusing it saves
+# Why a layer is called for its product.
+OPAQUE = "its class or its forward is not a plain linear's"
+TAPPED = "its factors have a hook, as for per-sample gradients"
 
 
 def shared_factors(config: FacTConfig, block: int, like: Tensor) -> Factors:
@@ -58,6 +57,9 @@ class Binding:
     widths: tuple[int, ...]  # of those bands
     switch: Switch = field(default_factory=Switch)
 
+    def __post_init__(self) -> None:
+        self.own_bands = tuple(self.bands())
+
     @property
     def adapted(self) -> list[Factors]:
         return [slot for slot in self.slots if slot is not None]
@@ -88,75 +90,94 @@ class Binding:
     def strength(self, training: bool) -> Strength:
         return Strength(self.config.scale, self.config.dropout if training else 0.0)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
+    def linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
+        """For a layer that is no more than its product with `stored`, which is [out, in]."""
         if not self.switch.on:
-            return F.linear(x, weight, bias)
-        if quantised.is_torchao(weight):
-            return self.added(quantised.torchao_linear(x, weight, bias), x, training)
-        if cpp := self._cpp_for_few_rows(x, training):
-            return self._few_rows(cpp, x, weight, bias)
+            return F.linear(x, stored, bias)
+        weight = self._operand(None, stored, x)
+        if not isinstance(weight, str):
+            return self._adapted(x, weight, bias, training)
+        multiply = torchao.own_product if torchao.holds(stored) else F.linear
+        return self._added(multiply(x, stored, bias), x, training, weight)
+
+    def bitsandbytes_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
+        if not self.switch.on:
+            return type(layer).forward(layer, x)
+        weight = self._operand(layer, tensor_of(layer, "weight"), x, bitsandbytes)
+        if not isinstance(weight, str):
+            return self._adapted(x, weight, tensor_of(layer, "bias"), layer.training)
+        return self._added(type(layer).forward(layer, x), x, layer.training, weight)
+
+    def _operand(
+        self, layer: nn.Module | None, stored: Tensor, x: Tensor, kind: Kind | None = None
+    ) -> Weight[Tensor] | str:
         if self.is_tapped:
-            return self.added(F.linear(x, weight, bias), x, training)
-        config, updates = self.config, self.updates(self.adapted, weight.device)
-        dtype = check_layer(x, weight, bias, {"the update": updates[0].up}, config.scale, config.dropout)
-        return factored_linear(
-            x,
-            weight,
-            bias,
-            updates,
-            bands=self.bands(),
-            strength=self.strength(training),
-            dtype=dtype,
-            backend=backends.choose(f"{config.format}_linear", None, x.device, dtype),
-        )
+            return TAPPED
+        if kind is None and dense.holds(stored):
+            return Weight(stored)
+        if needs_plain_ops():
+            return "it is being exported or transformed"
+        return weights.operand(layer, stored, checks.autocast_dtype(x) or x.dtype, x.shape[:-1], kind)
 
-    def _cpp_for_few_rows(self, x: Tensor, training: bool) -> "Cpp | None":
-        """A decoded token or the like skips the executor, and takes one C++ call."""
-        if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
-            return None
-        is_few = x.dim() > 0 and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
-        is_cpp = is_few and backends.choose("linear", None, x.device, x.dtype) == "cpp"
-        return cast("Cpp", backends.load("cpp")) if is_cpp else None
-
-    def _few_rows(self, cpp: "Cpp", x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        updates, dtype = self.updates(self.adapted), x.dtype
-        is_usual = dtype == weight.dtype and x.shape[-1] == weight.shape[1] and not torch.is_autocast_enabled("cpu")
-        fits = len(updates) == 1 and updates[0].up.dtype == torch.float32
-        if not (is_usual and fits and cpp.own_gemm[dtype] and cpp.own_gemm_on_few_rows):
-            return self._plus(F.linear(x, weight, bias), x, updates, self.strength(False), cpp)
-        y = x.new_empty((*x.shape[:-1], len(weight)))
-        cpp.add_update(y, x.contiguous(), updates[0], self.bands(), self.config.scale, weight, bias)
-        return y
-
-    def _plus(
-        self, y: Tensor, x: Tensor, updates: Sequence[Update[Tensor]], strength: Strength, cpp: "Cpp | None"
+    def _adapted(
+        self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, training: bool, product: Tensor | None = None
     ) -> Tensor:
-        if cpp is None or updates[0].up.dtype != torch.float32 or not y.is_contiguous():
-            return plus_updates(y, x, updates, self.bands(), strength)
-        for update, share in zip(updates, bands_of_each(updates, self.bands()), strict=True):
-            cpp.add_update(y, x.contiguous(), update, share, strength.scale)
-        return y
-
-    def added(self, y: Tensor, x: Tensor, training: bool) -> Tensor:
-        """y, which is the frozen layer's fresh output for x, with the update."""
+        """x weight^T + bias, or a called weight's `product`, with the update."""
+        config = self.config
+        frozen = weight.values if product is None else product
+        assert frozen is not None
+        updates = self.updates(self.adapted, frozen.device)
         strength = self.strength(training)
-        x = brought_to(y.device, x)  # a hook sees the input as it was before accelerate moved it
-        if self.is_tapped and not needs_plain_ops():
-            return self._added_sample_by_sample(y, x, strength)
-        return self._plus(y, x, self.updates(self.adapted, y.device), strength, self._cpp_for_few_rows(x, training))
+        dtype = (checks.autocast_dtype(x) or x.dtype) if product is None else product.dtype
+        is_inference = is_inference_on_cpu(x) and not strength.dropout and not needs_plain_ops()
+        if not is_inference:
+            self._check(x, weight, bias, updates[0])
+        backend = backends.choose(f"{config.format}_linear", None, x.device, dtype)
+        routes.on_backend(self, backend, "linear", weight.codec.name if weight.codec else None)
+        call = lone_call(
+            x, weight, bias, updates, bands=self.own_bands, strength=strength, dtype=dtype, product=product
+        )
+        if is_inference:
+            if (y := backends.load(backend).linear_at_once(call)) is not None:
+                return y
+            self._check(x, weight, bias, updates[0])
+        return run(call, backend)[0]
 
-    def _added_sample_by_sample(self, y: Tensor, x: Tensor, strength: Strength) -> Tensor:
+    def _check(self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, update: Update[Tensor]) -> None:
+        if weight.codec is None:
+            assert weight.values is not None
+            check_layer(x, weight.values, bias, {"the update": update.up}, self.config.scale, self.config.dropout)
+        else:
+            checks.check_tensors(x=x, bias=bias, **{"the update": update.up})
+            checks.check_width(x, weight.shape[1], "weight")
+
+    def _added(self, y: Tensor, x: Tensor, training: bool, reason: str) -> Tensor:
+        """y, which is the frozen layer's fresh output for x, with the update. `reason` is why the layer was called."""
+        routes.on_torch(self, reason)
+        x = brought_to(y.device, x).to(y.dtype)  # a hook sees the input as it was before accelerate moved it
+        weight = called.weight(sum(self.widths), x.shape[-1])
+        if y.shape[:-1] != x.shape[:-1] or y.shape[-1] != weight.shape[0]:
+            raise ValueError(f"an adapted linear of {weight.shape[0]} outputs gave {list(y.shape)} for {list(x.shape)}")
+        if self.is_tapped and not needs_plain_ops():
+            return self._added_sample_by_sample(y, x, weight, self.strength(training))
+        return self._adapted(x, weight, None, training, product=y)
+
+    def _added_sample_by_sample(self, y: Tensor, x: Tensor, weight: Weight[Tensor], strength: Strength) -> Tensor:
         shared = {name: brought_to(x.device, factor) for name, factor in self.shared.for_each_sample(x).items()}
         roles = [{**shared, **slot.for_each_sample(x)} for slot in self.adapted]
 
         def one(y: Tensor, x: Tensor, roles: list[dict[str, Tensor]]) -> Tensor:
-            return plus_updates(y, x, FORMATS[self.config.format].updates(roles), self.bands(), strength)
+            updates = FORMATS[self.config.format].updates(roles)
+            call = lone_call(
+                x, weight, None, updates, bands=self.own_bands, strength=strength, dtype=y.dtype, product=y
+            )
+            return run(call, "reference")[0]
 
         return torch.vmap(one, randomness="different")(y, x, roles)
 
     def merged(self, weight: Tensor) -> Tensor:
         """The [out, in] weight with its update added, in the weight's dtype."""
-        weight = weight.dequantize() if quantised.is_torchao(weight) else weight
+        weight = weights.dequantised(None, weight)
         backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
         bands = [
             band if slot is None else add_updates(band, self.updates([slot], weight.device), self.config.scale, backend)
@@ -170,4 +191,6 @@ class Binding:
 
     def after_forward(self, layer: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor], y: Tensor) -> Tensor:
         """A forward hook, for a layer that we cannot see into."""
-        return self.added(y, args[0] if args else next(iter(kwargs.values())), layer.training) if self.switch.on else y
+        if not self.switch.on:
+            return y
+        return self._added(y, args[0] if args else next(iter(kwargs.values())), layer.training, OPAQUE)

@@ -1,13 +1,17 @@
-"""A frozen weight: whatever can compute x W^T + b. The kernels read a dense one; any other is called as a module."""
+"""A frozen weight: whatever can compute x W^T + b. One that is no operand of the kernels is called as a module."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from . import quantised
-from .binding import Binding
+from .. import weights
+from ..compat.bitsandbytes import is_its_linear
+from ..weights import Weight, bitsandbytes
+from .binding import OPAQUE, TAPPED, Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
 from .factors import tensor_of
 from .forwards import has_foreign_forward, is_ours
@@ -33,7 +37,7 @@ def shape_of(layer: nn.Module) -> tuple[int, int]:
     if is_conv1d(layer):
         return settings["nf"], settings["nx"]
     weight = layer._parameters.get("weight")
-    if weight is None or quantised.bits_of(weight) or weight.dim() != 2:
+    if weight is None or weights.bits_of(weight) or weight.dim() != 2:
         return settings["out_features"], settings["in_features"]
     return weight.shape[0], weight.shape[1]
 
@@ -47,7 +51,7 @@ def stored_weight(layer: nn.Module) -> Tensor:
 
 def weight_of(layer: nn.Module) -> Tensor:
     """As [out, in]. That of a dense layer is a view, which can be written to."""
-    weight = quantised.dequantised(layer, stored_weight(layer))
+    weight = weights.dequantised(layer, stored_weight(layer))
     return weight.T if is_conv1d(layer) else weight
 
 
@@ -68,6 +72,10 @@ def is_plain(layer: nn.Module) -> bool:
     return _is_of_plain_class(layer) and ("forward" not in vars(layer) or is_ours(vars(layer)["forward"]))
 
 
+def is_plain_bitsandbytes(layer: nn.Module) -> bool:
+    return is_its_linear(layer) and not has_foreign_forward(layer)
+
+
 @dataclass(eq=False)
 class FrozenWeight:
     """It holds the layer and no tensor: FSDP2 and `functional_call` swap those between calls."""
@@ -76,17 +84,46 @@ class FrozenWeight:
 
     def __post_init__(self) -> None:
         prefix = "in_proj_" if isinstance(self.layer, nn.MultiheadAttention) else ""
-        self.weight_name, self.bias_name = f"{prefix}weight", f"{prefix}bias"
+        self.weight_name = f"{prefix}weight"
+        self.bias_name = f"{prefix}bias"
+        self.is_bitsandbytes = is_its_linear(self.layer)
         # Whether accelerate's wrapper may be passed by is for the block's watch to say, on each call.
-        self.is_plain = _is_of_plain_class(self.layer) and not has_foreign_forward(self.layer)
+        self.is_plain = (self.is_bitsandbytes or _is_of_plain_class(self.layer)) and not has_foreign_forward(self.layer)
         self.is_transposed = is_conv1d(self.layer)
         self.binding: Binding | None = vars(self.layer).get("binding")
 
-    def dense(self) -> tuple[Tensor, Tensor | None] | None:
-        """The weight, [out, in] with any strides, and the bias. None if the layer is quantised, wrapped or the like."""
+    def operand(self, dtype: torch.dtype | None = None, lead: Sequence[int] | None = None) -> Weight[Tensor] | str:
+        """The weight for a product in `dtype` on an input of `lead` and then its width, or why to call the layer."""
         if not self.is_plain:
-            return None
-        weight = tensor_of(self.layer, self.weight_name)
-        if type(weight) not in (nn.Parameter, Tensor):
-            return None
-        return weight.T if self.is_transposed else weight, tensor_of(self.layer, self.bias_name)
+            return OPAQUE
+        stored = tensor_of(self.layer, self.weight_name)
+        weight = weights.operand(self.layer, stored, dtype, lead, bitsandbytes if self.is_bitsandbytes else None)
+        if not self.is_transposed or isinstance(weight, str):
+            return weight
+        return Weight(stored.T) if weight.codec is None else "its quantised weight is stored as [in, out]"
+
+    def matrix(self) -> Tensor | None:
+        """The [out, in] weight, if the kernels read it as it lies."""
+        weight = self.operand()
+        return None if isinstance(weight, str) or weight.codec is not None else weight.values
+
+    def bias(self) -> Tensor | None:
+        return tensor_of(self.layer, self.bias_name)
+
+
+def operands_of(layers: Sequence[FrozenWeight], dtype: torch.dtype, lead: Sequence[int]) -> list[Weight[Any]] | str:
+    """The weights of one call for layers that read one input, or why each of them must be called."""
+    found = []
+    strengths = []
+    for layer in layers:
+        weight = layer.operand(dtype, lead)
+        if isinstance(weight, str):
+            return weight if len(layers) == 1 else f"it or a linear on the same input must be called: {weight}"
+        found.append(weight)
+        if layer.binding is not None:
+            if layer.binding.is_tapped:
+                return TAPPED
+            strengths.append(layer.binding.strength(layer.layer.training))
+    if any([each.scale != strengths[0].scale or each.dropout != strengths[0].dropout for each in strengths[1:]]):
+        return "the adapted linears on its input differ in their scale or dropout"
+    return found

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .. import checks, ops
+from .. import backends, checks, ops, routes
 from ..config import UniAdapterConfig
 from ..executor import needs_plain_ops
 from ..ops.frames import check_options
@@ -113,6 +113,8 @@ class UniAdapter(nn.Module):
         if self.input_norm is not None:
             checks.check_width(x, self.down["weight"].shape[1], "the adapter")
             x, residual = _normalize(x, self.input_norm), x if residual is True else residual
+        if routes.is_listened_to():
+            self._note_route(x)
         y = ops.uniadapter(
             x,
             weights.down,
@@ -127,6 +129,13 @@ class UniAdapter(nn.Module):
             return y
         branch = self.scale * _normalize(y, cross_norm)
         return branch if residual is False else (x if residual is True else residual) + branch
+
+    def _note_route(self, x: Tensor) -> None:
+        dtype = checks.autocast_dtype(x) or x.dtype
+        routes.on_backend(self, backends.choose("uniadapter", None, x.device, dtype), "adapter")
+        for norm in (self.input_norm, self.cross_norm):
+            if norm is not None:
+                routes.on_torch(norm, "the adapter's kernel has no norm")
 
     def _sample_by_sample(self, x: Tensor, modality: str, residual: bool | Tensor) -> Tensor:
         paths = ["input_norm", "down", *(f"up.{name}" for name in self._up_names(modality))]

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .. import backends, checks
 from ..calls.operands import Band
+from ..executor import run
 from ..formats import FORMATS
 from ..formats.base import Grid
-from .factored import Strength, factored_linear
+from ..weights import Weight
+from .factored import Strength, lone_call
 
 
 def check_shared_factors(weight: Tensor, u: Tensor, core: Tensor, v: Tensor, p: Tensor | None = None) -> None:
@@ -52,8 +54,10 @@ def _linear(
     backend: str | None,
 ) -> Tensor:
     backend = backends.choose(f"{name}_linear", backend, x.device, dtype)
-    updates, bands = FORMATS[name].updates([factors]), [Band(0, weight.shape[0])]
-    return factored_linear(x, weight, bias, updates, bands=bands, strength=strength, dtype=dtype, backend=backend)
+    updates = FORMATS[name].updates([factors])
+    bands = [Band(0, weight.shape[0])]
+    call = lone_call(x, Weight(weight), bias, updates, bands=bands, strength=strength, dtype=dtype)
+    return run(call, backend)[0]
 
 
 def tt_linear(

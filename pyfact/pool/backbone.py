@@ -6,10 +6,11 @@ from torch import nn
 
 from ..checkpoints.fitting import Backbone, Fitted
 from ..checkpoints.stored import AdapterError, Readable, Stored
+from ..compat.bitsandbytes import REPACKS
 from ..models.holder import find_holder
 from ..models.lifecycle import Fitting
 from ..models.placement import Placement
-from ..nn import quantised
+from ..weights import bitsandbytes
 from .twin import detached_tensors, twin_of
 
 
@@ -27,8 +28,8 @@ class PoolBackbone(Backbone):
     def __init__(self, model: nn.Module) -> None:
         _check_model(model)
         super().__init__(twin_of(model, detached_tensors(model)))
-        for layer in quantised.repacking_layers(self.model):
-            setattr(layer, quantised.REPACKS, False)
+        for layer in bitsandbytes.repacking_layers(self.model):
+            setattr(layer, REPACKS, False)
         self.last: Fitting | None = None
 
     def fit(self, readable: Readable, source: object, check_base: bool = True) -> Fitted:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import backends, checks
 from ..ambient import Switch
 from ..calls.bank import Gathered, Mix
-from ..calls.linear import LinearCall
+from ..calls.linear import LinearCall, readable
 from ..calls.operands import side_by_side
 from ..executor import Value, as_given, with_operands
 from ..models.blocks import unread
@@ -28,16 +28,20 @@ class _MixedRun(BlockRun):
     mix: Mix
     linears: Mapping[nn.Module, Linear]
 
-    def _add_linear(self, call: LinearCall[Value], weights: Sequence[FrozenWeight]) -> Value:
-        linears = [self.linears[weight.layer] for weight in weights]
+    def _add_linear(self, call: LinearCall[Value], layers: Sequence[FrozenWeight]) -> Value:
+        linears = [self.linears[layer.layer] for layer in layers]
         if not any([linear.has_updates for linear in linears]):
-            return super()._add_linear(call, weights)
-        matrices = tuple([self.program.tensor(weight) for weight in call.weights])
+            return super()._add_linear(call, layers)
+        weights = with_operands(call.weights, self.program.tensor)  # they keep their strides
         bound = with_operands(call._replace(weights=()), lambda value: self.program.tensor(value).contiguous())
-        assert isinstance(bound, LinearCall)
-        sites = [(linear.update_site, band.start) for linear, band in zip(linears, side_by_side(matrices), strict=True)]
-        backend, gathered = backends.load(self.program.backend), Gathered(self.mix, tuple(sites))
-        return as_given(self.device, True, lambda: backend.gathered_linear(bound._replace(weights=matrices), gathered))
+        sites = [(linear.update_site, band.start) for linear, band in zip(linears, side_by_side(weights), strict=True)]
+        gathered = Gathered(self.mix, tuple(sites))
+        backend = backends.load(self.program.backend)
+
+        def multiply() -> Tensor:
+            return backend.gathered_linear(readable(bound._replace(weights=weights), backend.codecs), gathered)
+
+        return as_given(self.device, True, multiply)
 
 
 class MixedBlock(FusedBlock):

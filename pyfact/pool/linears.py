@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..calls.bank import Gathered
+from ..calls.linear import LinearCall
+from ..executor import Value, run
 from ..nn.frozen import FrozenWeight, is_conv1d, shape_of, weight_of
 from ..numerics import sum_dtype
+from ..weights import Weight
 from . import reads
 from .batch import Batch, Split, current
 from .heads import joined_path, own_tensors, stacked
@@ -25,8 +28,9 @@ class Linear:
         self.layer, self.place, self.update_site, self.head_site = layer, place, update_site, head_site
         self.own_forward = layer.forward
         self.has_updates = self.has_heads = self.has_biases = False
-        frozen = FrozenWeight(layer)
+        self.frozen = frozen = FrozenWeight(layer)
         self.weight_name, self.bias_name = frozen.weight_name, frozen.bias_name
+        self.is_quantised = frozen.is_plain and frozen.matrix() is None
         self.bias_path = joined_path(place.path, self.bias_name)
 
     def open(self, need: Literal["has_updates", "has_heads", "has_biases"]) -> None:
@@ -42,13 +46,29 @@ class Linear:
         if batch is None:
             return self.own_forward(*args, **kwargs)
 
+        x = args[0] if args else next(iter(kwargs.values()))
+
         def plain() -> Tensor:
             outer, batch.running = batch.running, self
-            y = self.own_forward(*args, **kwargs)
+            y = self._dequantised_product(batch, x)
+            if y is None:
+                y = self.own_forward(*args, **kwargs)
             batch.running = outer
             return y
 
-        return self._served(batch, args[0] if args else next(iter(kwargs.values())), plain)
+        return self._served(batch, x, plain)
+
+    def _dequantised_product(self, batch: Batch, x: Tensor) -> Tensor | None:
+        """That of a quantised weight, as an adapted layer computes it outside a pool. None for any other."""
+        if not (self.has_updates and self.is_quantised):
+            return None
+        dtype = checks.autocast_dtype(x) or x.dtype
+        weight: Weight[Any] | str = self.frozen.operand(dtype, x.shape[:-1])
+        if isinstance(weight, str):
+            return None
+        checks.check_width(x, weight.shape[1], "weight")
+        call = LinearCall[Value](x=x, weights=(weight,), biases=(self.frozen.bias(),), dtype=dtype, out_dtype=dtype)
+        return run(call, batch.backend_name(x, dtype))[0]
 
     def linear(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """For a parent that passes the layer's weight to `F.linear`, with the layer's bias or with another."""

@@ -12,7 +12,7 @@ from ..checkpoints.loading import read_any
 from ..checkpoints.stored import AdapterError
 from ..models.blocks.outcomes import Outcome, listener
 from ..models.holder import unwrap
-from ..nn import quantised
+from ..weights import bitsandbytes
 from . import caches, probe
 from .apart import run_apart
 from .backbone import PoolBackbone
@@ -59,7 +59,7 @@ class AdapterPool:
         self._entries: dict[str, Entry] = {}
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._turn: AbstractContextManager[object] = nullcontext()
-        if any(map(quantised.is_bitsandbytes, model.parameters())):
+        if any(map(bitsandbytes.holds, model.parameters())):
             self._turn = self._loading  # an 8-bit layer moves its scales when it is first used, and a load reads them
         elif any(map(_keeps_state, model.modules())):
             self._turn = threading.RLock()

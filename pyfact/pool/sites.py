@@ -15,9 +15,9 @@ from ..models.blocks.fused import description_for, host_path
 from ..models.family import Block, find_blocks
 from ..models.fusion import spare_unread_tokens
 from ..models.methods.uniadapter import layout_for
-from ..nn import quantised
 from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight
 from ..ops.factored import bands_of_each
+from ..weights import bits_of
 from . import reads
 from .batch import Entry
 from .blocks import MixedBlock
@@ -132,7 +132,7 @@ class Sites:
 
     def _add_head(self, draft: _Draft, module: nn.Module, tensors: dict[str, Tensor]) -> None:
         own, linear = own_tensors(module), self.linears.get(module)
-        if linear is not None and not (is_plain(module) or quantised.bits_of(stored_weight(module))):
+        if linear is not None and not (is_plain(module) or bits_of(stored_weight(module))):
             linear = None  # its class may compute more than a product
         if linear is not None and linear.weight_name in tensors:
             weight, bias = tensors.pop(linear.weight_name), tensors.pop(linear.bias_name, own.get(linear.bias_name))

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from ..nn import quantised
+from ..weights import bitsandbytes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +21,7 @@ def _shell(module: Model) -> Model:
 
 def _alias(parameter: nn.Parameter) -> nn.Parameter:
     """Another object on the same storage, so that it keeps its values when the original's `data` is rebound."""
-    if not quantised.is_bitsandbytes(parameter):
+    if not bitsandbytes.holds(parameter):
         return nn.Parameter(parameter.detach(), parameter.requires_grad)
     alias = Tensor._make_subclass(type(parameter), parameter.data, parameter.requires_grad)
     vars(alias).update(vars(parameter))

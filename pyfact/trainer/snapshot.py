@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..nn import quantised
+from ..weights import bitsandbytes
 
 
 def moving_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -25,7 +25,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _bitsandbytes_layers(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if any(map(quantised.is_bitsandbytes, layer.parameters(False)))]
+    return [layer for layer in model.modules() if any(map(bitsandbytes.holds, layer.parameters(False)))]
 
 
 def _quantisation_states(model: nn.Module) -> list[object]:

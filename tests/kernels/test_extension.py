@@ -12,6 +12,7 @@ from pyfact.calls.linear import LinearCall
 from pyfact.calls.operands import Band
 from pyfact.calls.updates import Adaptation, Update
 from pyfact.executor import run
+from pyfact.weights import Weight
 from tests.oracle import fact_inputs
 from tools.scratch_copy import ROOT, scratch_copy
 
@@ -44,8 +45,10 @@ def test_the_extension_checks_sizes_itself():
     x, u, core = torch.zeros(5, 8), torch.zeros(8, 3), torch.zeros(1, 1, 3, 3)
 
     def call(core=core, bias=x[0], band=Band(0, 8), residual=None):  # noqa: B008
-        adaptation = Adaptation(Update(u, (core,), u), (band,), 1.0)
-        run(LinearCall(x, (torch.zeros(8, 8),), (bias,), x.dtype, x.dtype, adaptation, residual=residual), "cpp")
+        adaptation = Adaptation((Update(u, (core,), u),), (band,), 1.0)
+        run(
+            LinearCall(x, (Weight(torch.zeros(8, 8)),), (bias,), x.dtype, x.dtype, adaptation, residual=residual), "cpp"
+        )
 
     wrong = {"core": core[..., :2], "bias": x[0, :7], "band": Band(1, 8), "residual": x[:4]}
     for name, value in wrong.items():

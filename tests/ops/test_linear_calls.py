@@ -12,6 +12,7 @@ from pyfact.calls.norm import NormCall
 from pyfact.calls.operands import Band
 from pyfact.calls.updates import Adaptation, Update
 from pyfact.executor import run
+from pyfact.weights import Weight, called
 from tests import oracle
 from tests.oracle import CPU_LEVELS, compare, random
 
@@ -71,11 +72,11 @@ def check(
         is_norm = before in ("norm", "norm without bias", "rms")
         call = LinearCall(
             x,
-            weight.split(heights),
+            tuple(map(Weight, weight.split(heights))),
             bias.split(heights),
             dtype,
             dtype,
-            Adaptation(Update(u, core.split(out_blocks), v), bands, 0.7, noise * dropout, 0.25) if adapted else None,
+            Adaptation((Update(u, core.split(out_blocks), v),), bands, 0.7, noise * dropout, 0.25) if adapted else None,
             Prologue(Norm(gamma, beta, EPS, before == "rms")) if is_norm else Prologue(None, before or "none", gated),
             Scaling(1.3, gain, keep, per_sample) if scaled else None,
             residual,
@@ -160,8 +161,8 @@ def test_few_rows_on_triton(options, dtype, kernels_launched):
 @pytest.mark.parametrize("out, width, rank", [(19, 83, 5), (90, 21, 3), (40, 33, 150)])
 def test_sides_with_blocks_of_their_own(out, width, rank, backend, dtype):
     def fused(x, weight, down, up, backend):
-        adaptation = Adaptation(Update(down, (), up), (Band(0, out),), 0.7)
-        return run(LinearCall(x, (weight,), (None,), dtype, dtype, adaptation), backend)[0]
+        adaptation = Adaptation((Update(down, (), up),), (Band(0, out),), 0.7)
+        return run(LinearCall(x, (Weight(weight),), (None,), dtype, dtype, adaptation), backend)[0]
 
     inputs = {"x": random(5, 7, width), "weight": random(out, width, fan_in=width)}
     inputs |= {"down": random(width, rank, fan_in=width), "up": random(out, rank, fan_in=rank)}
@@ -238,8 +239,56 @@ def test_activations_far_from_zero(activation, backend):
     x = torch.tensor([0.0, 1e-30, 0.5, 3, 9, 30, 90, 1e4, torch.nan])
     x = torch.cat([x, -x])[:, None].to(oracle.device_for(backend)).requires_grad_()
     exact, prologue = x.detach().double().requires_grad_(), Prologue(None, activation)
-    y = run(LinearCall(x, (x.new_ones(1, 1),), (None,), x.dtype, x.dtype, None, prologue), backend)[0]
+    y = run(LinearCall(x, (Weight(x.new_ones(1, 1)),), (None,), x.dtype, x.dtype, None, prologue), backend)[0]
     expected = FORMULAS[activation](exact)
     (y.sum() + expected.sum()).backward()
     for actual, wanted in ((y, expected), (x.grad, exact.grad)):
         torch.testing.assert_close(actual.double(), wanted, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "backend, dtype",
+    [("reference", torch.float32), ("cpp:library", torch.float32), ("cpp", torch.bfloat16), *ON_TRITON[:2]],
+)
+def test_several_updates_of_unequal_heights_and_ranks(backend, dtype):
+    """LoRA on q and on v, with fewer heads for k and v, and a third update that has a block for each part of x."""
+    heights = (40, 9, 17, 12)
+    bands = (Band(0, 40), Band(49, 17), Band(66, 12))
+    noise = torch.rand(35, 3 * 6, device=oracle.device_for(backend))
+    inputs = {"x": random(5, 7, 50), "weight": random(78, 50, fan_in=50)}
+    inputs |= {"a0": random(50, 5, fan_in=50), "a1": random(50, 2, fan_in=50), "a2": random(2, 30, 3, fan_in=50)}
+    inputs |= {"b0": random(40, 5, fan_in=5), "b1": random(17, 2, fan_in=2), "b2": random(30, 6, fan_in=6)}
+
+    def fused(x, weight, a0, a1, a2, b0, b1, b2, backend):
+        updates = Update(a0, (), b0), Update(a1, (), b1), Update(a2, (), b2)
+        adaptation = Adaptation(updates, bands, 0.7, (noise,), 0.25)
+        weights = tuple(map(Weight, weight.split(heights)))
+        return run(LinearCall(x, weights, (None,) * 4, dtype, dtype, adaptation, Prologue(None, "silu")), backend)[0]
+
+    def plain(x, weight, a0, a1, a2, b0, b1, b2):
+        z = F.silu(x)
+        keep = (noise >= 0.25).view(5, 7, 3, 6)
+        hs = z @ a0, z @ a1, torch.cat([z[..., :30] @ a2[0], z[..., 30:] @ a2[1, :20]], -1)
+        y = z @ weight.T
+        for index, (h, up, band) in enumerate(zip(hs, (b0, b1, b2), bands, strict=True)):
+            update = (h * keep[..., index, : h.shape[-1]]) @ up[: band.width].T
+            y = y + 0.7 * F.pad(update, (band.start, 78 - band.end))
+        return y
+
+    compare(fused, plain, inputs, backend, dtype)
+
+
+@pytest.mark.parametrize(
+    "backend, dtype",
+    [("reference", torch.float32), ("cpp:library", torch.float32), ("cpp", torch.bfloat16), *ON_TRITON[:2]],
+)
+@pytest.mark.parametrize("frozen", [(), ("x", "y", "down", "up")])
+def test_an_update_on_a_called_weights_product(frozen, backend, dtype):
+    def fused(x, y, down, up, backend):
+        adaptation = Adaptation((Update(down, (), up),), (Band(9, 30),), 0.7)
+        return run(LinearCall(x, (called.weight(45, 50),), (None,), dtype, dtype, adaptation, residual=y), backend)[0]
+
+    inputs = {"x": random(2, 7, 50), "y": random(2, 7, 45), "down": random(50, 5, fan_in=50), "up": random(30, 5)}
+    compare(
+        fused, lambda x, y, down, up: y + 0.7 * F.pad(x @ down @ up.T, (9, 6)), inputs, backend, dtype, frozen=frozen
+    )

@@ -12,6 +12,7 @@ from pyfact.calls.operands import Band
 from pyfact.calls.updates import Update
 from pyfact.formats import FORMATS
 from pyfact.ops.factored import bands_of_each
+from pyfact.weights import Weight
 from tests import oracle
 from tests.oracle import CPU_LEVELS, TOLERANCE, assert_near, device_for, random
 
@@ -92,7 +93,7 @@ def check_linear(backend, dtype, tokens, inputs, widths, prologue):
     weights, biases = tuple(draw(width, inputs, fan_in=inputs) for width in widths), tuple(map(draw, widths))
     gain, residual = draw(sum(widths)), draw(5, tokens, sum(widths))
     before = {"norm": Prologue(norm), "gated": Prologue(None, "silu", True), "none": Prologue()}[prologue]
-    call = LinearCall(x, weights, biases, dtype, dtype, None, before, Scaling(1.0, gain), residual)
+    call = LinearCall(x, tuple(map(Weight, weights)), biases, dtype, dtype, None, before, Scaling(1.0, gain), residual)
     gathered = Gathered(mix_of(chosen, [1] * 5, device), ((0, 0), (1, widths[0])))
     y = backends.load(backend).gathered_linear(call, gathered)
 

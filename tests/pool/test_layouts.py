@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import pyfact
+from pyfact.nn.frozen import weight_of
 from tests import zoo
 from tests.pool.mixes import KINDS, assert_rows, expected_rows, pool_of, save, save_kinds, why_apart
 
@@ -59,6 +60,10 @@ def test_quantised_backbones(quantise, tmp_path):
     folders = {kind: save(dense, KINDS[kind], tmp_path / kind) for kind in ("tt", "uniadapter")}
     plain, names = quantise(copy.deepcopy(dense)), ["tt", None, "uniadapter"]
     expected = expected_rows(plain, folders, names, lambda model: model(pixels).logits)
+    for path, layer in plain.named_modules():  # the stock LLM.int8 would round the plain row's activations too
+        if isinstance(layer, nn.Linear):
+            dense.get_submodule(path).weight.data = weight_of(layer).detach()
+    expected[1] = dense(pixels).logits[1].detach()
     assert_rows(pool_of(plain, folders)(pixels, adapter_names=names).logits, expected)
 
 

@@ -68,7 +68,9 @@ class Multiplier:
     def __init__(self, variant: str) -> None:
         self.level = variant if variant in LEVELS else LEVELS[-1]
         self.own_gemm = {dtype: variant in LEVELS or (not variant and own_gemm_is_faster(dtype)) for dtype in DTYPES}
-        self.own_gemm_on_few_rows = kernels.cpu_kind() != "other"  # on Intel, MKL is as quick at those
+        self.own_gemm_on_few_rows = (
+            variant in LEVELS or kernels.cpu_kind() != "other"
+        )  # on Intel, MKL is as quick at those
 
     @property
     def machine(self) -> c.Machine:
@@ -89,7 +91,7 @@ class Multiplier:
     ) -> Tensor:
         """out = residual + scaling * (products + low rank + gathered updates + bias)"""
         start = None
-        if not self.own_gemm[dtype]:
+        if products and not self.own_gemm[dtype]:
             start, products = _library_product(out, products, dtype), []
             if out.dtype == dtype and all(extra is None for extra in (low_rank, gathered, bias, scaling, residual)):
                 return out

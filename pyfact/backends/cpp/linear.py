@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...calls.linear import LinearCall, LinearGrads, LinearState, narrow_widths
@@ -13,6 +14,8 @@ from . import extension as c
 from .extension import kernels, matrix, maybe
 from .gemm import Multiplier, Term, with_a_unit_stride
 from .neighbours import prologue_of, scaling_of
+
+FEW_ROWS = 32  # up to here, describing a call to the executor takes longer than fusing it saves
 
 
 class WideFactors(NamedTuple):
@@ -31,18 +34,16 @@ def _in_fp32(call: LinearCall[Tensor]) -> WideFactors | None:
 def _update(call: LinearCall[Tensor], factors: WideFactors | None, state: LinearState) -> c.Update | None:
     if call.adaptation is None or factors is None:
         return None
-    _, bands, scale, noise, _ = call.adaptation
     down = c.Side(matrix(factors.down), factors.down.shape[-2], [Band(0, call.weights[0].shape[1])])
-    up = c.Side(matrix(factors.up), factors.up.shape[-2], bands)
-    keep = state.keep if noise else None
+    up = c.Side(matrix(factors.up), factors.up.shape[-2], call.adaptation.bands)
     return c.Update(
-        down,
-        up,
-        maybe(factors.core),
-        maybe(keep),
-        scale,
-        None if factors.core is None else matrix(state.t),
-        matrix(state.h),
+        down=down,
+        up=up,
+        core=maybe(factors.core),
+        keep=matrix(state.keep) if call.adaptation.noise else None,
+        scale=call.adaptation.scale,
+        t=None if factors.core is None else matrix(state.t),
+        h=matrix(state.h),
     )
 
 
@@ -57,17 +58,19 @@ def gemm_input(call: LinearCall[Tensor]) -> tuple[Tensor, c.Matrix | None]:
 def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
     if len(call.biases) == 1 or all(bias is None for bias in call.biases):
         return call.biases[0]
-    return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.weights, call.biases, strict=True)])
+    return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.matrices, call.biases, strict=True)])
 
 
 class CppLinear(Multiplier):
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
-        x, state, factors = call.x, LinearState.allocate(call), _in_fp32(call)
+        state = LinearState.allocate(call)
+        factors = _in_fp32(call)
         if call.adaptation is not None and call.adaptation.noise:
             torch.ge(joined(call.adaptation.noise), call.adaptation.dropout, out=state.keep)
-        update, (z, unwritten) = _update(call, factors, state), gemm_input(call)
+        update = _update(call, factors, state)
+        z, unwritten = gemm_input(call)
         if update or unwritten:
-            kernels.input_forward(self.machine, prologue_of(x, call.prologue, state.stats), update, unwritten)
+            kernels.input_forward(self.machine, prologue_of(call.x, call.prologue, state.stats), update, unwritten)
         return self._output(call, z, low_rank=(update.h, update.up) if update else None), state
 
     def _output(
@@ -80,8 +83,8 @@ class CppLinear(Multiplier):
     ) -> Tensor:
         bands = side_by_side(call.weights)
         return self.gemm(
-            z.new_empty((*call.x.shape[:-1], sum(bands[-1])), dtype=call.out_dtype),
-            [Term(z, weight.T, band.start) for weight, band in zip(call.weights, bands, strict=True)],
+            z.new_empty((*call.x.shape[:-1], bands[-1].end), dtype=call.out_dtype),
+            [Term(z, weight.T, band.start) for weight, band in zip(call.matrices, bands, strict=False)],
             call.dtype,
             low_rank=low_rank,
             gathered=gathered,
@@ -98,8 +101,10 @@ class CppLinear(Multiplier):
         addend: Tensor | None,
         wanted: LinearGrads[bool],
     ) -> LinearGrads[Tensor | None]:
-        factors, prologue = _in_fp32(call), call.prologue
-        update, rows = _update(call, factors, state), as_rows(joined(dy))
+        prologue = call.prologue
+        factors = _in_fp32(call)
+        update = _update(call, factors, state)
+        rows = as_rows(joined(dy))
         ddown, dcore, dup = map(buffer_if, wanted[1:], factors or (None, None, None))
         dt = rows.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
         scaled = None if call.scaling is None and rows.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
@@ -112,13 +117,15 @@ class CppLinear(Multiplier):
                 dcore=maybe(dcore),
                 dup=maybe(dup),
             )
-        rows, dz, dx = rows if scaled is None else scaled, None, None
+        if scaled is not None:
+            rows = scaled
+        dz = dx = None
         if wanted.x:
             joins = prologue.is_identity and addend is not None  # then the GEMM's epilogue adds it
             shape = (*dy[0].shape[:-1], call.weights[0].shape[1])
             dz = dx = self.gemm(
                 rows.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
-                [Term(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.weights, strict=True)],
+                [Term(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.matrices, strict=False)],
                 call.dtype,
                 low_rank=(matrix(dt), update.down) if update else None,
                 residual=addend if joins else None,
@@ -137,6 +144,36 @@ class CppLinear(Multiplier):
             )
         return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
 
+    def linear_at_once(self, call: LinearCall[Tensor]) -> Tensor | None:
+        """A decoded token or the like takes one C++ call for each update, of which the first may multiply too."""
+        x = call.x
+        adaptation = call.adaptation
+        (weight,) = call.weights
+        assert adaptation is not None
+        updates = adaptation.updates
+        out_width, in_width = weight.shape
+        is_few = x.dim() > 0 and x.shape[-1] == in_width and 0 < x.numel() <= FEW_ROWS * in_width
+        is_quantised = weight.codec is not None and weight.values is not None
+        if not is_few or is_quantised or updates[0].up.dtype != torch.float32:
+            return None
+        x = x.contiguous()
+        if weight.values is None:
+            assert call.residual is not None
+            y = call.residual.contiguous()
+        elif len(updates) == 1 and self._multiplies_few_rows(x, weight.values, call.dtype):
+            y = x.new_empty((*x.shape[:-1], out_width))
+            self.add_update(y, x, updates[0], adaptation.bands, adaptation.scale, weight.values, call.biases[0])
+            return y
+        else:
+            y = F.linear(x, weight.values, call.biases[0])
+        for index, update in enumerate(updates):
+            bands = adaptation.bands if len(updates) == 1 else adaptation.bands[index : index + 1]
+            self.add_update(y, x, update, bands, adaptation.scale)
+        return y
+
+    def _multiplies_few_rows(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+        return x.dtype == weight.dtype == dtype and self.own_gemm[dtype] and self.own_gemm_on_few_rows
+
     def add_update(
         self,
         y: Tensor,
@@ -152,7 +189,8 @@ class CppLinear(Multiplier):
         It runs for each linear of each decoded token, so it builds no record.
         """
         down, cores, up = update
-        core, up = joined(cores, 0).contiguous() if cores else None, up.contiguous()
+        core = joined(cores, 0).contiguous() if cores else None
+        up = up.contiguous()
         down = with_a_unit_stride(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
         transposed = None if weight is None else with_a_unit_stride(weight).T
         kernels.add_update(

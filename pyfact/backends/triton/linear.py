@@ -38,8 +38,10 @@ def _tokens(activations: Tensor) -> int:
 def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool) -> Layout:
     adapted = call.adaptation
     down, cores, up = adapted.update if adapted else (None, (), None)
-    bands, noise = adapted.bands if adapted else (), adapted.noise if adapted else ()
-    heights, width = [len(weight) for weight in call.weights], call.weights[0].shape[1]
+    bands = adapted.bands if adapted else ()
+    noise = adapted.noise if adapted else ()
+    heights = [weight.shape[0] for weight in call.weights]
+    width = call.weights[0].shape[1]
     widths = [source.shape[1] for source in sources]
     x_side = Side.of([width], [(0, width)] if bands else [], down)
     y_side = Side.of(widths if backward else heights, bands, up)
@@ -51,7 +53,7 @@ def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool)
         gated=call.prologue.gated and not backward,
         source_strides=tuple(widths),
         weight_edges=edges(heights),
-        weight_strides=tuple(weight.stride() for weight in call.weights),
+        weight_strides=tuple(matrix.stride() for matrix in call.matrices),
         core_edges=edges([core.numel() for core in cores]),
         noise_edges=edges([] if backward else [draw.shape[1] for draw in noise]),
         precision=dot_precision(call.dtype),
@@ -59,13 +61,29 @@ def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool)
 
 
 def forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
-    x, narrow = as_rows(call.x), None
-    if call.adaptation is not None:
-        (down, cores, up), _, scale, noise, dropout = call.adaptation
-        first, keep = state.t if cores else state.h, state.keep if noise else None
-        narrow = Narrow(down, cores, up, first, state.h, keep, noise, float(dropout), float(scale))
-    wide, frozen = Wide((x,), norm_of(call.prologue.norm, state.stats)), Frozen(call.weights, call.biases)
-    return Product(wide, narrow, frozen, _layout(call, [x], False), call.dtype, _tokens(call.x))
+    x = as_rows(call.x)
+    narrow = None
+    if (adaptation := call.adaptation) is not None:
+        down, cores, up = adaptation.update
+        narrow = Narrow(
+            inner_factor=down,
+            cores=cores,
+            outer_factor=up,
+            first=state.t if cores else state.h,
+            second=state.h,
+            keep=state.keep if adaptation.noise else None,
+            noise=adaptation.noise,
+            dropout=float(adaptation.dropout),
+            scale=float(adaptation.scale),
+        )
+    return Product(
+        wide=Wide((x,), norm_of(call.prologue.norm, state.stats)),
+        narrow=narrow,
+        frozen=Frozen(tuple(call.matrices), call.biases),
+        layout=_layout(call, [x], backward=False),
+        dtype=call.dtype,
+        tokens=_tokens(call.x),
+    )
 
 
 def _splits_a_block(call: LinearCall[Tensor], pieces: Sequence[Tensor]) -> bool:
@@ -78,14 +96,30 @@ def _splits_a_block(call: LinearCall[Tensor], pieces: Sequence[Tensor]) -> bool:
 
 
 def _backward_product(call: LinearCall[Tensor], state: LinearState, dy: Sequence[Tensor]) -> Product:
-    sources, narrow = tuple(map(as_rows, [joined(dy)] if _splits_a_block(call, dy) else dy)), None
-    if call.adaptation is not None:
-        (down, cores, up), _, scale, noise, _ = call.adaptation
+    sources = tuple(map(as_rows, [joined(dy)] if _splits_a_block(call, dy) else dy))
+    narrow = None
+    if (adaptation := call.adaptation) is not None:
+        down, cores, up = adaptation.update
         g = torch.empty_like(state.h)
-        dt = torch.empty_like(state.t) if cores else g
-        narrow = Narrow(up, cores, down, g, dt, state.keep if noise else None, (), 0.0, float(scale))
-    wide, layout = Wide(sources, Norm(), scaling_of(call.scaling)), _layout(call, sources, True)
-    return Product(wide, narrow, Frozen(call.weights, (None,) * len(call.weights)), layout, call.dtype, _tokens(dy[0]))
+        narrow = Narrow(
+            inner_factor=up,
+            cores=cores,
+            outer_factor=down,
+            first=g,
+            second=torch.empty_like(state.t) if cores else g,
+            keep=state.keep if adaptation.noise else None,
+            noise=(),
+            dropout=0.0,
+            scale=float(adaptation.scale),
+        )
+    return Product(
+        wide=Wide(sources, Norm(), scaling_of(call.scaling)),
+        narrow=narrow,
+        frozen=Frozen(tuple(call.matrices), (None,) * len(call.weights)),
+        layout=_layout(call, sources, backward=True),
+        dtype=call.dtype,
+        tokens=_tokens(dy[0]),
+    )
 
 
 def multiplied(
@@ -102,7 +136,8 @@ def multiplied(
 def forward(call: LinearCall[Tensor], save: bool, strategy: Strategy) -> tuple[Tensor, LinearState]:
     state, scaling = LinearState.allocate(call), scaling_of(call.scaling)
     product = forward_product(call, state)
-    if product.narrow is not None and not (save or product.narrow.noise) and 0 < product.rows <= FEW_ROWS:
+    keeps_nothing = product.narrow is not None and not (save or product.narrow.noise)
+    if keeps_nothing and product.frozen.weights and 0 < product.rows <= FEW_ROWS:
         y = call.x.new_empty((*call.x.shape[:-1], product.layout.outer.width), dtype=call.out_dtype)
         few_rows(y, product, scaling, call.residual)
         return y, state

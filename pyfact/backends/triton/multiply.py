@@ -93,6 +93,8 @@ def _fused(product: Product, addend: Tensor | None, tiles: Tiles) -> tuple[Tenso
 
 def multiply(product: Product, addend: Tensor | None, tiles: Tiles | None) -> tuple[Tensor, Tensor]:
     """z, and the product plus an addend of its dtype. With `tiles` the GEMM is ours, and else it is cuBLAS's."""
+    if not product.frozen.weights:  # a called weight's product is the addend
+        return _seeded(product, addend)
     if tiles is not None:
         return _fused(product, addend, tiles)
     if addend is None and packing_is_cheaper(product):

@@ -17,6 +17,7 @@ from ...calls.operands import side_by_side
 from ...calls.updates import Adaptation, Update
 from ...kernels import tuning
 from ...kernels.tiles import Tiles, gemm_candidates
+from ...weights import Weight
 from ..reference import Reference
 from . import linear
 
@@ -53,13 +54,13 @@ def _call(device: torch.device, layer: Layer, width: int, rows: int, rank: int) 
     update = Update(down, (random(layer.outs, layer.ins, rank, rank, dtype=torch.float32),), up)
     norm = Norm(random(width), random(width), 1e-6) if layer.outs > 1 else None
     return LinearCall(
-        random(rows, layer.ins * width),
-        weights,
-        tuple(random(len(weight)) for weight in weights),
-        torch.bfloat16,
-        torch.bfloat16,
-        Adaptation(update, tuple(side_by_side(weights)), 1.0),
-        Prologue(norm, "gelu" if layer.ins > 1 else "none"),
+        x=random(rows, layer.ins * width),
+        weights=tuple(map(Weight, weights)),
+        biases=tuple(random(len(weight)) for weight in weights),
+        dtype=torch.bfloat16,
+        out_dtype=torch.bfloat16,
+        adaptation=Adaptation((update,), tuple(side_by_side(weights)), 1.0),
+        prologue=Prologue(norm, "gelu" if layer.ins > 1 else "none"),
         residual=None if norm else random(rows, width),
     )
 

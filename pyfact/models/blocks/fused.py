@@ -184,12 +184,14 @@ def _is_one_token_on_cpu(x: object) -> bool:
 
 def _why_not_input(call: BlockCall, sublayers: Sequence[Sublayer]) -> str | None:
     """Input that the block's own layers will refuse, with their own message, or that holds nothing."""
-    tensors = (sublayers[0].weights or sublayers[1].weights)[0].dense()
+    weight = (sublayers[0].weights or sublayers[1].weights)[0].operand()
+    matrix = None if isinstance(weight, str) or weight.codec is not None else weight.values
     for x in (call.hidden, call.states):
         if x is None:
             continue
         if x.is_nested or not x.is_floating_point() or x.numel() == 0:
             return "its input is empty, nested or not of floats"
-        if tensors is not None and checks.autocast_dtype(x) is None and x.dtype != tensors[0].dtype:
-            return f"its input is of {x.dtype}, and its weights of {tensors[0].dtype}"
-    return None if tensors is None or call.hidden.shape[-1] == tensors[0].shape[1] else "its input has the wrong width"
+        if matrix is not None and checks.autocast_dtype(x) is None and x.dtype != matrix.dtype:
+            return f"its input is of {x.dtype}, and its weights of {matrix.dtype}"
+    fits = isinstance(weight, str) or call.hidden.shape[-1] == weight.shape[1]
+    return None if fits else "its input has the wrong width"

@@ -45,7 +45,7 @@ def _left_out(block: Block) -> set[nn.Module]:
 
 def _replaced(block: Block, weights: list[FrozenWeight]) -> Shapes:
     """The layers for which plain linears stand in, with their shapes."""
-    shapes = {weight.layer: shape_of(weight.layer) for weight in weights if weight.dense() is None}
+    shapes = {weight.layer: shape_of(weight.layer) for weight in weights if weight.matrix() is None}
     # Such an MLP reads no setting, so a narrow one tells as much, and a large model's takes no gigabytes.
     if block.is_discovered and isinstance(block.family.layout, Decoder | OwnAttention):
         for linear in block.linears:
@@ -70,6 +70,7 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], replaced: Shapes, 
     if module in replaced:
         clone.weight = nn.Parameter(draw(*replaced[module]) / replaced[module][1] ** 0.5)
         clone.register_parameter("bias", None)
+        vars(clone).update(out_features=replaced[module][0], in_features=replaced[module][1])
         clone.__class__ = nn.Linear
         return clone
     vars(clone).update(settings)
@@ -100,7 +101,9 @@ def _compare(block: Block, host_path: str, kind: type[Description], weights: lis
         if part.is_dropout and block.is_discovered:  # only their masks show where the dropouts stand
             vars(part.module).update(p=0.5, training=True)
     torch.default_generator.manual_seed(0)
-    fused = BlockRun("reference", torch.float32, torch.device("cpu"))(description.sublayers, call)
+    run = BlockRun("reference", torch.float32, torch.device("cpu"))
+    run.is_explained = False  # these are not the model's modules
+    fused = run(description.sublayers, call)
     torch.default_generator.manual_seed(0)
     own = type(host).forward(host, *args, **kwargs)
     if not isinstance(own, Tensor) or own.shape != fused.shape or not (own - fused).norm() <= TOLERANCE * own.norm():

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...nn import quantised
 from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, shape_of, stored_weight, weight_of
+from ...weights import bitsandbytes, torchao
 from ..readers import Reading
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -37,7 +37,7 @@ def why_not_adaptable(layer: nn.Module, reading: Reading | None) -> str | None:
         if not layer._qkv_same_embed_dim:
             return "its q, k and v are separate parameters"
         return None if type(layer) in PLAIN_ATTENTIONS else f"it is a {kind}, a subclass of nn.MultiheadAttention"
-    if quantised.is_bitsandbytes(weight) or quantised.is_torchao(weight):
+    if bitsandbytes.holds(weight) or torchao.holds(weight):
         return None
     if weight.dtype not in _FLOATS or weight.dim() != 2 or not weight.numel():
         return f"its weight is a {list(weight.shape)} tensor of {weight.dtype}"

@@ -10,7 +10,15 @@ from ...config import FacTConfig
 from ...nn.binding import Binding, shared_factors, slot_factors
 from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear, start_reading, stop_reading
 from ...nn.factors import Factors
-from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, like_weight, shape_of
+from ...nn.frozen import (
+    PLAIN_ATTENTIONS,
+    PLAIN_LINEARS,
+    is_linear,
+    is_plain,
+    is_plain_bitsandbytes,
+    like_weight,
+    shape_of,
+)
 from ..family import USER_FAMILIES, Block, module_at
 from ..fusion import fuse
 from ..holder import Holder
@@ -95,7 +103,9 @@ class FacTAttachment(Attachment):
     def _rebind(self, layer: nn.Module, binding: Binding) -> None:
         holder = self.holder
         holder.override(layer, "binding", binding)
-        if not is_plain(layer):
+        if is_plain_bitsandbytes(layer):
+            holder.override(layer, "forward", functools.partial(binding.bitsandbytes_forward, layer))
+        elif not is_plain(layer):
             holder.hooks.append(layer.register_forward_hook(binding.after_forward, prepend=True, with_kwargs=True))
         elif isinstance(layer, nn.Linear):
             holder.reclass(layer, FacTReadLinear if layer in self.readings else FacTLinear)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ...nn import quantised
+from ...weights import bits_of
 from .. import heads as head_tools
 from ..family import Block
 from ..fingerprint import Fingerprint
@@ -15,7 +15,7 @@ from .tensors import distinct_tensors, is_within, own_modules, parameters_by_pat
 
 def _comparable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A quantised or offloaded weight is as its library made it of the checkpoint's."""
-    plain = {path: tensor for path, tensor in tensors.items() if not (tensor.is_meta or quantised.bits_of(tensor))}
+    plain = {path: tensor for path, tensor in tensors.items() if not (tensor.is_meta or bits_of(tensor))}
     return {path: whole(tensor) for path, tensor in plain.items() if tensor.numel()}
 
 

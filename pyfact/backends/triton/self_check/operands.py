@@ -167,7 +167,7 @@ class _Drawing:
         """Ranks and kinds are read from a table, so one variant serves adapters that are not in the real mix."""
         if call := self.arguments.get("call"):
             inputs = call.weights[0].shape[1]
-            outputs = sum(len(weight) for weight in call.weights)
+            outputs = sum(weight.shape[0] for weight in call.weights)
         else:
             inputs = self.arguments["x"].shape[1]
             outputs = self.arguments["y"].shape[1] if "y" in self.arguments else ALIGNMENT
