@@ -32,8 +32,9 @@ class EagerAdapter(pyfact.nn.UniAdapter):
 
 
 def twin(model: nn.Module) -> nn.Module:
-    """A copy on the same frozen weights."""
-    return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
+    """A copy on the same frozen blocks. A head is its own, since adapting a model widens that in place."""
+    shared = [p for block in find_blocks(model) for p in block.module.parameters() if not p.requires_grad]
+    return copy.deepcopy(model, {id(p): p for p in shared})
 
 
 def adapted(base: nn.Module, config: Config, eager: bool = False) -> nn.Module:
