@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import pyfact
 from pyfact import backends, processor
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from pyfact.nn.frozen import weight_of
 
 from .limit import limit

@@ -11,7 +11,7 @@ import pyfact
 from pyfact import reference
 from pyfact.config import Config
 from pyfact.models.blocks.fused import FusedBlock
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 
 from .measure import Results, Rival, Setup
 

@@ -10,13 +10,13 @@ from .checkpoints.lora import export_lora
 from .checkpoints.saving import save_adapter
 from .checkpoints.stored import AdapterError
 from .config import FacTConfig, UniAdapterConfig
+from .models.discovery.family import Family, register_family
+from .models.discovery.layouts import PreNorm
 from .models.explain import explain
-from .models.family import Family, register_family
-from .models.layouts import PreNorm
 from .models.lifecycle import disable_adapter, remove_adapter
 from .models.merging import merge
-from .models.video import VideoBlip, VideoOutput
 from .pool import AdapterPool, MixError
+from .video.blip import VideoBlip, VideoOutput
 
 __all__ = [
     "AdapterError",

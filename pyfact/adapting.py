@@ -5,11 +5,11 @@ import warnings
 from .checkpoints.pretrained import join_saves
 from .config import Config
 from .models import lifecycle
-from .models.fingerprint import fingerprint_of
-from .models.head_search import find_heads
-from .models.holder import unwrap
 from .models.lifecycle import Model
 from .models.methods import method_of
+from .models.state.fingerprint import fingerprint_of
+from .models.state.head_search import find_heads
+from .models.state.holder import unwrap
 from .nn.factors import initialize
 
 

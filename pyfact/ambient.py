@@ -11,7 +11,7 @@ from typing import Generic, TypeVar, cast
 
 import torch
 
-from . import recomputation
+from .compat import recomputation
 
 T = TypeVar("T")
 

@@ -54,7 +54,7 @@ def _seeded(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def own_families():
     """What a test registers is gone after it."""
-    from pyfact.models.family import USER_FAMILIES
+    from pyfact.models.discovery.family import USER_FAMILIES
 
     yield
     USER_FAMILIES.clear()

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import pyfact
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from tests import architectures, zoo
 
 IDS = torch.ones(2, 6, dtype=torch.long)

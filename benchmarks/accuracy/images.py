@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import pyfact
 from pyfact.config import Config
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from pyfact.train.data.examples import Example, Splits
 from pyfact.train.pretrained.classifiers import logits_of
 from pyfact.train.run.loop import fit

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..config import FacTConfig, UniAdapterConfig
-from ..models.family import find_blocks
-from ..models.head_search import find_heads
-from ..models.holder import find_holder, unwrap
+from ..models.discovery.family import find_blocks
 from ..models.lifecycle import Model
+from ..models.state.head_search import find_heads
+from ..models.state.holder import find_holder, unwrap
 from .loading import install
 from .migrate import Unplaced
 from .stored import AdapterError, Stored

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..models import heads as head_tools
 from ..models import lifecycle
-from ..models.family import Block
-from ..models.fingerprint import Fingerprint, fingerprint_of
-from ..models.head_search import find_heads
-from ..models.heads import Head
-from ..models.holder import find_holder
+from ..models.discovery.family import Block
 from ..models.lifecycle import Fitting
 from ..models.methods import method_of
-from ..models.placement import Placement, check_depths
+from ..models.state import heads as head_tools
+from ..models.state.fingerprint import Fingerprint, fingerprint_of
+from ..models.state.head_search import find_heads
+from ..models.state.heads import Head
+from ..models.state.holder import find_holder
+from ..models.state.placement import Placement, check_depths
 from ..models.state.provenance import Provenance
 from ..models.state.tensors import is_within, whole
 from ..numerics import HALVES

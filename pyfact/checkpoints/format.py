@@ -15,9 +15,9 @@ from torch import Tensor
 
 from .._version import __version__
 from ..formats import FORMATS
-from ..models.fingerprint import Fingerprint
 from ..models.methods import METHODS, name_of_method
-from ..models.placement import Placement
+from ..models.state.fingerprint import Fingerprint
+from ..models.state.placement import Placement
 from . import migrate
 from .fields import MAX_DESCRIPTION_BYTES, Description, optional, read_description, required
 from .files import replacing, writing_alone

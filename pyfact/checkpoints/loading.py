@@ -9,11 +9,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from ..models import heads as head_tools
-from ..models.family import module_at
-from ..models.guards import notice_training
-from ..models.holder import Holder, find_holder, find_holders, unwrap
+from ..models.discovery.family import module_at
 from ..models.lifecycle import Model, detach, switched_off
+from ..models.state import heads as head_tools
+from ..models.state.guards import notice_training
+from ..models.state.holder import Holder, find_holder, find_holders, unwrap
 from ..models.state.records import records_following, vocabulary_of
 from ..models.state.tensors import tied_among
 from ..wording import some

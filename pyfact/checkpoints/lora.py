@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..formats import as_pair
-from ..models import heads as head_tools
-from ..models.holder import unwrap
+from ..models.discovery.readers import readings_in
 from ..models.merging import foldable
-from ..models.readers import readings_in
+from ..models.state import heads as head_tools
+from ..models.state.holder import unwrap
 from ..models.state.tensors import is_within
 from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, like_weight, shape_of, stored_weight, weight_of

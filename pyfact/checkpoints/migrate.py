@@ -14,15 +14,15 @@ from torch import nn
 
 from ..config import Config
 from ..formats import FORMATS
-from ..models import heads as head_tools
-from ..models.family import Block, is_library_model, module_at
-from ..models.fingerprint import QUANTISED_TOLERANCE
-from ..models.head_search import find_heads
+from ..models.discovery.family import Block, is_library_model, module_at
+from ..models.discovery.segments import Linear, Segment
 from ..models.lifecycle import blocks_beside_head
 from ..models.methods import method_of
 from ..models.methods.fact_choice import placement_outside, placements_of
-from ..models.placement import Placement, depths_of
-from ..models.segments import Linear, Segment
+from ..models.state import heads as head_tools
+from ..models.state.fingerprint import QUANTISED_TOLERANCE
+from ..models.state.head_search import find_heads
+from ..models.state.placement import Placement, depths_of
 from ..models.state.tensors import joined, own_modules
 from ..nn.frozen import is_linear, stored_weight, weight_of
 from ..weights import bits_of

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import checks
 from ..config import FacTConfig
 from ..formats import FORMATS
-from ..models.family import Block, module_at
+from ..models.discovery.family import Block, module_at
 from ..models.methods.fact_choice import placement_outside, placements_of
 from ..nn.frozen import is_linear
 from .fields import read_description

@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..compat import transformers as hf
-from ..models.family import Block
-from ..models.holder import Holder
+from ..models.discovery.family import Block
 from ..models.merging import merged_weight, why_not_mergeable
+from ..models.state.holder import Holder
 from ..models.state.tensors import HOLDER, is_cast_of, is_sharded, joined
 from ..nn.frozen import FrozenWeight, stored_weight, weight_of
 from .format import DESCRIPTION, SUBFOLDER

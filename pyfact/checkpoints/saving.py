@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..models import heads as head_tools
-from ..models.family import Block, find_blocks
-from ..models.fingerprint import Fingerprint, fingerprint_of
-from ..models.head_search import find_heads
-from ..models.holder import Holder, require_holders, unwrap
-from ..models.placement import depths_of
+from ..models.discovery.family import Block, find_blocks
+from ..models.state import heads as head_tools
 from ..models.state.departures import departures, outer_departures
+from ..models.state.fingerprint import Fingerprint, fingerprint_of
+from ..models.state.head_search import find_heads
+from ..models.state.holder import Holder, require_holders, unwrap
+from ..models.state.placement import depths_of
 from ..models.state.provenance import Rows
 from ..models.state.tensors import distinct_tensors, is_sharded, is_within, joined, tied_among, whole
 from ..wording import some

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..config import Config
-from ..models.family import Block
-from ..models.fingerprint import Fingerprint
-from ..models.placement import Placement
+from ..models.discovery.family import Block
+from ..models.state.fingerprint import Fingerprint
+from ..models.state.placement import Placement
 
 
 class AdapterError(ValueError):

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from .. import backends, checks, routes
 from ..weights import called
 from .blocks.outcomes import Outcome, listener
-from .family import Block, find_blocks
-from .holder import Holder, require_holder, unwrap
-from .layouts import OwnAttention
+from .discovery.family import Block, find_blocks
+from .discovery.layouts import OwnAttention
+from .state.holder import Holder, require_holder, unwrap
 
 REST = "the rest"  # the part that stands for all of an unfused block but its adapted layers
 

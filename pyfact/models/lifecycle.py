@@ -11,18 +11,18 @@ from torch import nn
 from ..config import Config
 from ..nn.binding import Binding
 from ..wording import some
-from . import heads as head_tools
 from .blocks.fused import FusedBlock
-from .family import Block, find_blocks, package_of
-from .fingerprint import Fingerprint, fingerprint_of
-from .fusion import anchor_gradients
-from .guards import add_guards, notice_training
-from .holder import Holder, find_holder, require_holders
+from .blocks.fusion import anchor_gradients
+from .discovery.family import Block, find_blocks, package_of
 from .methods import Attachment, method_of
-from .placement import Placement
-from .sites import Site
+from .methods.sites import Site
+from .state import heads as head_tools
+from .state.fingerprint import Fingerprint, fingerprint_of
+from .state.guards import add_guards, notice_training
+from .state.holder import Holder, find_holder, require_holders
 from .state.masters import Rounding
 from .state.originals import Originals
+from .state.placement import Placement
 from .state.records import records_following
 from .state.tensors import HOLDER, is_sharded, is_within, parameters_by_path
 

@@ -12,9 +12,9 @@ from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, stored_weight, weight_of
 from ..numerics import round_at_random, sum_dtype
 from ..weights import bits_of
-from .holder import Holder, require_holders
 from .lifecycle import Model, detach
 from .methods import method_of
+from .state.holder import Holder, require_holders
 from .state.tensors import is_sharded
 
 

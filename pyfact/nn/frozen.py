@@ -10,11 +10,11 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .. import weights
 from ..compat.bitsandbytes import is_its_linear
+from ..compat.forwards import has_foreign_forward, is_ours
 from ..weights import Weight, bitsandbytes
 from .binding import OPAQUE, TAPPED, Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
 from .factors import tensor_of
-from .forwards import has_foreign_forward, is_ours
 
 PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear, FacTReadLinear)
 PLAIN_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)

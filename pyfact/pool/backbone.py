@@ -7,9 +7,9 @@ from torch import nn
 from ..checkpoints.fitting import Backbone, Fitted
 from ..checkpoints.stored import AdapterError, Readable, Stored
 from ..compat.bitsandbytes import REPACKS
-from ..models.holder import find_holder
 from ..models.lifecycle import Fitting
-from ..models.placement import Placement
+from ..models.state.holder import find_holder
+from ..models.state.placement import Placement
 from ..weights import bitsandbytes
 from .twin import detached_tensors, twin_of
 

@@ -14,7 +14,7 @@ from ..models.blocks import unread
 from ..models.blocks.fused import FusedBlock
 from ..models.blocks.run import BlockRun
 from ..models.blocks.sublayer import BlockCall
-from ..models.family import Block
+from ..models.discovery.family import Block
 from ..nn.frozen import FrozenWeight
 from .batch import OP, Batch, Split, current
 from .branches import MixedBranches

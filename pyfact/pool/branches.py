@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import checks
 from ..ambient import Switch
 from ..calls.bank import Down, Gathered, Steps, Up
-from ..models.beside_mlp import BesideMlp
 from ..models.blocks.run import Branch
-from ..models.family import Block
+from ..models.discovery.family import Block
+from ..models.methods.beside_mlp import BesideMlp
+from ..models.methods.sites import Site
 from ..models.methods.uniadapter import layout_for
-from ..models.sites import Site
 from ..nn.uniadapter import KeyValueAdapter
 from .batch import current
 from .heads import stacked

@@ -11,7 +11,7 @@ from torch import nn
 from ..checkpoints.loading import read_any
 from ..checkpoints.stored import AdapterError
 from ..models.blocks.outcomes import Outcome, listener
-from ..models.holder import unwrap
+from ..models.state.holder import unwrap
 from ..weights import bitsandbytes
 from . import caches, probe
 from .apart import run_apart

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..calls.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
-from ..models import heads as head_tools
 from ..models.blocks.fused import description_for, host_path
-from ..models.family import Block, find_blocks
-from ..models.fusion import spare_unread_tokens
+from ..models.blocks.fusion import spare_unread_tokens
+from ..models.discovery.family import Block, find_blocks
 from ..models.methods.uniadapter import layout_for
+from ..models.state import heads as head_tools
 from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight
 from ..ops.factored import bands_of_each
 from ..weights import bits_of

@@ -14,7 +14,7 @@ from ..checkpoints import format as adapter_format
 from ..checkpoints.loading import install
 from ..checkpoints.saving import save_adapter
 from ..checkpoints.stored import AdapterError
-from ..models.holder import require_holder
+from ..models.state.holder import require_holder
 from . import with_trl
 from .snapshot import Snapshot, moving_tensors
 

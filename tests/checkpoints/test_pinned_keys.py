@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers as hf
 
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from tests.oracle import ROOT
 
 PINS = ROOT / "tests" / "fixtures" / "pinned_keys.json"

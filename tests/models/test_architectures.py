@@ -11,7 +11,7 @@ from torch import nn
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from tests import architectures, oracle, zoo
 from tests.architectures import ALL, GROUPED, adapted, build, run
 from tests.oracle import assert_near

@@ -7,7 +7,7 @@ from torch import nn
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
-from pyfact.models import heads as head_tools
+from pyfact.models.state import heads as head_tools
 from tests import oracle, zoo
 
 KINDS = {

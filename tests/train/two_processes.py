@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import pyfact
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from pyfact.models.state.tensors import whole
 from pyfact.train.run.progress_file import History, ProgressFile
 from tests import zoo

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..family import Block
-from ..layouts import Decoder
+from ..discovery.family import Block
+from ..discovery.layouts import Decoder
 from .parts import Part, parts
 from .pre_norm import mlp_of, parts_at
 from .sublayer import Arguments, Attention, BlockCall, Sublayer, Unfusable

@@ -11,10 +11,10 @@ from ... import backends, checks
 from ...ambient import Switch
 from ...executor import needs_plain_ops
 from ...nn.binding import is_inference_on_cpu
-from ..anchors import gradient_is_unread
-from ..family import Block, class_name
-from ..layouts import Decoder, OwnAttention, PreNorm
+from ..discovery.family import Block, class_name
+from ..discovery.layouts import Decoder, OwnAttention, PreNorm
 from . import conventions, outcomes, unread
+from .anchors import gradient_is_unread
 from .decoder import DecoderBlock
 from .post_norm import PostNormBlock
 from .pre_norm import MlpOnly, PreNormBlock

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...nn.factors import tensor_of
-from ..family import class_name
+from ..discovery.family import class_name
 from ..state.masters import half_dtype_of
 
 _NORMS = ("torch.nn.modules.normalization.LayerNorm", "timm.layers.norm.LayerNorm")

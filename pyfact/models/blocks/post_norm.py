@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..cross_attention import Context
-from ..family import Block, module_at
+from ...video.cross_attention import Context
+from ..discovery.family import Block, module_at
 from . import conventions
 from .parts import Part, parts
 from .sublayer import (

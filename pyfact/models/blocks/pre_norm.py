@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from ...nn.frozen import shape_of
-from ..family import Block, module_at, package_of
-from ..layouts import INLINE_SILU, OwnAttention, PreNorm
+from ..discovery.family import Block, module_at, package_of
+from ..discovery.layouts import INLINE_SILU, OwnAttention, PreNorm
 from . import conventions
 from .parts import Part, parts
 from .sublayer import (

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear
 from ...nn.frozen import FrozenWeight, shape_of
-from ..family import Block
-from ..layouts import Decoder, OwnAttention
+from ..discovery.family import Block
+from ..discovery.layouts import Decoder, OwnAttention
 from .run import BlockRun
 from .sublayer import Description
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.frozen import FrozenWeight
-from ..family import Block, package_of
+from ..discovery.family import Block, package_of
 from .parts import Part
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]

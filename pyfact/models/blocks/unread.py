@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..family import Block, class_name
+from ..discovery.family import Block, class_name
 from .sublayer import Arguments
 from .watch import has_global_hooks, is_as_written, is_hooked
 

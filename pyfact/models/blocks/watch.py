@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ...nn.forwards import has_foreign_forward, is_ours, why_dispatched_apart
+from ...compat.forwards import has_foreign_forward, is_ours, why_dispatched_apart
 from . import conventions
 from .kept import KeptRuns
 from .snapshot import Snapshot

@@ -1,66 +1,60 @@
-"""The part of a block that can run fused.
+"""How the parts of a block are arranged, for fusion and for UniAdapter."""
 
-A layout is offered only if the forward names nothing but the modules in it, so that no setting can matter. It is then
-checked against that forward like any other.
-"""
+from dataclasses import dataclass
+from itertools import permutations
+from typing import NamedTuple
 
-from collections.abc import Mapping
+from ... import checks
 
-from torch import nn
-
-from ...nn.frozen import shape_of
-from ..layouts import Decoder, OwnAttention
-from .roles import Roles
-from .source import names_in_forward
-
-_SANDWICH = Decoder(
-    "input_layernorm",
-    "self_attn",
-    "pre_feedforward_layernorm",
-    OwnAttention("", ""),
-    ("post_attention_layernorm",),
-    ("post_feedforward_layernorm",),
-)
-_DECODERS = (
-    _SANDWICH,
-    _SANDWICH._replace(norm2="post_attention_layernorm", after_attention=(), after_mlp=()),
-    _SANDWICH._replace(
-        norm2="post_attention_layernorm", after_attention=("resid_attn_dropout",), after_mlp=("resid_mlp_dropout",)
-    ),
-    _SANDWICH._replace(norm1=None, norm2=None),
-)
+INLINE_SILU = "silu()"  # as an activation's path: the MLP calls F.silu itself
 
 
-def _mlp(block: nn.Module, roles: Mapping[str, Roles]) -> OwnAttention | None:
-    paths = [path for path, own in roles.items() if {"gate", "up", "down"}.intersection(own)]
-    owners = {path.rpartition(".")[0] for path in paths}
-    if len(owners) != 1 or "" in owners or [roles[path] for path in paths].count(("down",)) != 1:
-        return None
-    (owner,) = owners
-    module, down = block.get_submodule(owner), next(path for path in paths if roles[path] == ("down",))
-    shapes = [(shape_of(block.get_submodule(path)), len(roles[path])) for path in paths if path != down]
-    if any(rows != count * shape_of(block.get_submodule(down))[1] for (rows, _), count in shapes):
-        return None  # it has a gate that its names do not tell of
-    used = [f"{owner}.{name}" for name in names_in_forward(module) if name != "chunk"]
-    children = {f"{owner}.{name}": child for name, child in module.named_children()}
-    others = [path for path in used if path not in paths]
-    if not set(paths) <= set(used) <= set(children):
-        return None
-    passing = [path for path in others if type(children[path]) in (nn.Dropout, nn.Identity)]
-    activations = [path for path in others if path not in passing]
-    if len(activations) != 1 or list(children[activations[0]].parameters()):
-        return None
-    tail = tuple(path for path in passing if used.index(path) > used.index(down) > used.index(activations[0]))
-    return OwnAttention(owner, activations[0], tuple(path for path in passing if path not in tail), tail)
+@dataclass(frozen=True)
+class PreNorm:
+    """A block that computes h = x + attention(norm1(x)), then h + mlp(norm2(h)). Entries are paths from the block.
+
+    UniAdapter needs the first six. Block fusion also needs `heads`, and a name for each further module.
+    """
+
+    norm1: str
+    attention: str
+    norm2: str
+    mlp: str = "mlp"
+    after_attention: tuple[str, ...] = ()  # what each branch passes before it joins the stream
+    after_mlp: tuple[str, ...] = ()
+    heads: str | None = None
+    attention_scale: str | None = None
+    attention_dropout: str | None = None  # a probability, such as an nn.Dropout's `p`
+    activation: str | None = None
+    head_norms: tuple[str, ...] = ()  # of q and of k
+    inside_attention: tuple[str, ...] = ()  # what the mixed values pass before the output projection
+    attention_tail: tuple[str, ...] = ()  # what the attention module applies after that projection
+    inside_mlp: tuple[str, ...] = ()  # between the activation and the down-projection
+    mlp_tail: tuple[str, ...] = ()
+    convention: str = "plain"  # how the block takes a mask: "transformers", "timm", or not at all ("plain", "explicit")
+    projection_order: str = "qkv"  # in which the attention calls them, and so draws their dropout masks
+
+    def __post_init__(self) -> None:
+        checks.check_choice("convention", self.convention, ("plain", "explicit", "transformers", "timm"))
+        checks.check_choice("projection_order", self.projection_order, tuple(map("".join, permutations("qkv"))))
 
 
-def layout_of(block: nn.Module, roles: Mapping[str, Roles]) -> Decoder | OwnAttention | None:
-    mlp = _mlp(block, roles)
-    if mlp is None or getattr(block, "_can_checkpoint_with_cache", False):
-        return mlp
-    used = set(names_in_forward(block))
-    for decoder in _DECODERS:
-        named = {decoder.norm1, decoder.attention, decoder.norm2, mlp.mlp, *decoder.after_attention, *decoder.after_mlp}
-        if used == named - {None} and used <= set(block._modules):
-            return decoder._replace(mlp=mlp)
-    return mlp
+@dataclass(frozen=True)
+class OwnAttention:
+    """A block whose attention stays the model's, such as a windowed one, and calls our linears. Its MLP is fused."""
+
+    mlp: str
+    activation: str
+    inside_mlp: tuple[str, ...] = ()
+    mlp_tail: tuple[str, ...] = ()
+
+
+class Decoder(NamedTuple):
+    """A language model's block. Its rotary, cached attention stays the model's, and gets all the block's arguments."""
+
+    norm1: str | None
+    attention: str
+    norm2: str | None
+    mlp: OwnAttention
+    after_attention: tuple[str, ...] = ()
+    after_mlp: tuple[str, ...] = ()

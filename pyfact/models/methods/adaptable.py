@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, shape_of, stored_weight, weight_of
 from ...weights import bitsandbytes, torchao
-from ..readers import Reading
+from ..discovery.readers import Reading
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _BARE_PROJECTIONS = ("q", "k", "v", "o", "qkv", "w1", "w2", "v1", "gate_up_proj", "gate_proj", "up_proj", "down_proj")

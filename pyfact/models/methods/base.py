@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from ...nn.binding import Binding
-from ..family import Block
-from ..holder import Holder
-from ..placement import Placement
-from ..sites import KeyValueSite, Site
+from ..discovery.family import Block
+from ..state.holder import Holder
+from ..state.placement import Placement
+from .sites import KeyValueSite, Site
 
 
 class Choice(NamedTuple):

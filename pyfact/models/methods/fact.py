@@ -19,11 +19,11 @@ from ...nn.frozen import (
     like_weight,
     shape_of,
 )
-from ..family import USER_FAMILIES, Block, module_at
-from ..fusion import fuse
-from ..holder import Holder
-from ..placement import Placement
-from ..readers import Reading, readings_in
+from ..blocks.fusion import fuse
+from ..discovery.family import USER_FAMILIES, Block, module_at
+from ..discovery.readers import Reading, readings_in
+from ..state.holder import Holder
+from ..state.placement import Placement
 from . import fact_choice
 from .adaptable import why_not_adaptable
 from .base import Attachment, Choice

@@ -8,10 +8,10 @@ from torch import nn
 from ...config import FacTConfig
 from ...formats import FORMATS
 from ...nn.frozen import shape_of
-from ..family import USER_FAMILIES, Block
-from ..placement import Placement
-from ..readers import readings_in
-from ..segments import Linear, Segment
+from ..discovery.family import USER_FAMILIES, Block
+from ..discovery.readers import readings_in
+from ..discovery.segments import Linear, Segment
+from ..state.placement import Placement
 from .adaptable import lookalikes_in, why_not_adaptable
 from .base import Choice
 

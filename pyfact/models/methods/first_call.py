@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ..blocks.fused import FusedBlock
-from ..family import Block
-from ..holder import Holder
+from ..discovery.family import Block
+from ..state.holder import Holder
 
 
 def _forward_checking_calls(block: nn.Module, paths: list[str], *args: object, **kwargs: object) -> object:

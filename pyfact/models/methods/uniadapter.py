@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ...compat.forwards import has_foreign_forward
 from ...config import UniAdapterConfig
-from ...nn.forwards import has_foreign_forward
 from ...nn.frozen import like_weight, shape_of
 from ...nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapter
-from ..beside_mlp import BesideMlp
 from ..blocks.fused import has_its_familys_forward
-from ..family import Block
-from ..fusion import fuse
-from ..holder import Holder
-from ..layouts import Decoder, PreNorm
-from ..placement import Placement
-from ..sites import KeyValueSite, Site
+from ..blocks.fusion import fuse
+from ..discovery.family import Block
+from ..discovery.layouts import Decoder, PreNorm
+from ..state.holder import Holder
+from ..state.placement import Placement
 from .base import Attachment, Choice
+from .beside_mlp import BesideMlp
+from .sites import KeyValueSite, Site
 
 
 def layout_for(block: Block) -> PreNorm | BesideMlp | str | None:

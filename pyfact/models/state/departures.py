@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ...weights import bits_of
-from .. import heads as head_tools
-from ..family import Block
-from ..fingerprint import Fingerprint
-from ..holder import Holder
+from ..discovery.family import Block
+from . import heads as head_tools
+from .fingerprint import Fingerprint
+from .holder import Holder
 from .provenance import Provenance, Rows
 from .tensors import distinct_tensors, is_within, own_modules, parameters_by_path, whole
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...nn.factors import keeping_fp32
 from ...numerics import HALVES
+from ..discovery.family import module_at
 from ..discovery.source import weights_read_by
-from ..family import module_at
 from .tensors import joined, own_modules
 
 Rounding = Callable[[Tensor, torch.dtype], Tensor]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import heads as head_tools
-from ..family import Block
-from ..fingerprint import Fingerprint
-from ..heads import Head
+from ..discovery.family import Block
+from . import heads as head_tools
+from .fingerprint import Fingerprint
+from .heads import Head
 from .masters import Masters
 from .provenance import Provenance
 from .records import records_following, vocabulary_of

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import transformers as hf
-from ..family import Block, is_library_model
+from ..discovery.family import Block, is_library_model
 from .records import vocabulary_of
 from .tensors import distinct_tensors, is_within, own_modules, parameters_by_path, rows_cast_from
 

@@ -10,7 +10,7 @@ from torch import nn
 from torchvision.ops import StochasticDepth
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ...models.family import PreNorm, find_blocks
+from ...models.discovery.family import PreNorm, find_blocks
 from ..notes import note
 
 USUAL_SIZE = 224

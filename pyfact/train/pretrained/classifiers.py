@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 
-from ...models.family import find_blocks
+from ...models.discovery.family import find_blocks
 from .backbones import classifier_paths, load_pretrained, quietly
 
 DEFAULT_MODEL = "facebook/dinov2-small"

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
 from ... import backends, processor
+from ...models.discovery.family import find_blocks
 from ...models.explain import explain
-from ...models.family import find_blocks
 from ..results.scores import Metrics
 from ..settings import Settings
 from ..tasks.feed import Batch

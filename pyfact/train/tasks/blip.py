@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...models.video import VideoBlip
+from ...video.blip import VideoBlip
 from ..data.examples import Splits
 from ..media.clips import read_frames
 from ..media.folders import files_in, is_image, is_video

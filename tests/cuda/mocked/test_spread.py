@@ -5,7 +5,7 @@ import torch
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
-from pyfact.models.family import find_blocks
+from pyfact.models.discovery.family import find_blocks
 from tests.cuda.mocked import models
 
 accelerate = pytest.importorskip("accelerate")

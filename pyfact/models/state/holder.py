@@ -7,16 +7,16 @@ from typing import NamedTuple, NoReturn, TypeVar
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..ambient import Switch
-from ..config import Config
-from ..nn.binding import Binding
-from ..nn.forwards import forward_name, is_ours
-from .family import Block
+from ...ambient import Switch
+from ...compat.forwards import forward_name, is_ours
+from ...config import Config
+from ...nn.binding import Binding
+from ..discovery.family import Block
 from .heads import Head, heads_at
+from .masters import Masters
+from .originals import Originals
 from .placement import Placement
-from .state.masters import Masters
-from .state.originals import Originals
-from .state.tensors import HOLDER
+from .tensors import HOLDER
 
 Owned = TypeVar("Owned", bound=nn.Module)
 

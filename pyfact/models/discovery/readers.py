@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..nn.frozen import PLAIN_ATTENTIONS
-from .discovery.source import ANY_CHILD, weights_read_by
+from ...nn.frozen import PLAIN_ATTENTIONS
+from .source import ANY_CHILD, weights_read_by
 
 
 class Reading(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .family import Block, module_at
+from ..discovery.family import Block, module_at
 
 _STACKS = (nn.ModuleList, nn.Sequential)
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..nn.forwards import has_foreign_forward
+from ...compat.forwards import has_foreign_forward
+from ..discovery.family import Block, module_at
+from ..state.holder import Holder
+from . import unread
 from .anchors import place_anchors
-from .blocks import unread
-from .blocks.fused import Adapters, FusedBlock, description_for
-from .family import Block, module_at
-from .holder import Holder
+from .fused import Adapters, FusedBlock, description_for
 
 
 def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, Adapters] | None = None) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..ambient import Switch
-from ..nn.uniadapter import KeyValueAdapter, UniAdapter
+from ...ambient import Switch
+from ...nn.uniadapter import KeyValueAdapter, UniAdapter
+from ..blocks import conventions
+from ..blocks.run import Branch
+from ..blocks.watch import is_as_written
+from ..discovery.layouts import PreNorm
 from .beside_mlp import BesideMlp
-from .blocks import conventions
-from .blocks.run import Branch
-from .blocks.watch import is_as_written
-from .layouts import PreNorm
 
 
 @dataclass(eq=False)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
-from ..executor import needs_plain_ops
-from .family import Block, module_at
+from ...executor import needs_plain_ops
+from ..discovery.family import Block, module_at
 
 _ANCHOR = "_pyfact_anchor"
 _FUNCTION = "_gradient_checkpointing_func"

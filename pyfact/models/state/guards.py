@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..compat.bitsandbytes import REPACKS
-from ..weights import bitsandbytes
-from .family import find_blocks
+from ...compat.bitsandbytes import REPACKS
+from ...weights import bitsandbytes
+from ..discovery.family import find_blocks
 from .fingerprint import fingerprint_of
 from .holder import Holder
-from .state.tensors import is_sharded, parameters_by_path
+from .tensors import is_sharded, parameters_by_path
 
 
 def notice_training(model: nn.Module, holder: Holder) -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .blocks import conventions
-from .discovery.source import names_in_forward
-from .discovery.structure import is_layer_norm
-from .family import Block
+from ..blocks import conventions
+from ..discovery.family import Block
+from ..discovery.source import names_in_forward
+from ..discovery.structure import is_layer_norm
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
 _NORM_NAMES = (

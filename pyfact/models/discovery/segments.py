@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..nn.frozen import shape_of
-from .discovery.roles import Roles, is_interleaved
+from ...nn.frozen import shape_of
+from .roles import Roles, is_interleaved
 
 _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads", "n_kv_head", "kv_n_heads")
 

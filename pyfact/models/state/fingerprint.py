@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..nn.frozen import is_conv1d, stored_weight
-from ..weights import bits_of, dequantised
-from .family import Block
-from .state.tensors import HOLDER, whole
+from ...nn.frozen import is_conv1d, stored_weight
+from ...weights import bits_of, dequantised
+from ..discovery.family import Block
+from .tensors import HOLDER, whole
 
 SAMPLES = 8
 CAST_TOLERANCE = 2**-7  # of each entry: two roundings to bf16

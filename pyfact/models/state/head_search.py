@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
-from ..nn.frozen import is_linear
-from .family import LIBRARIES, Block, is_library_model, package_of
+from ...nn.frozen import is_linear
+from ..discovery.family import LIBRARIES, Block, is_library_model, package_of
 from .heads import head_at
 
 _TASK_MODEL = re.compile(r"For[A-Z]|DoubleHeads")

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ..nn.factors import tensor_of
-from ..nn.frozen import shape_of, weight_of
-from ..weights import bits_of
-from .family import find
+from ...nn.factors import tensor_of
+from ...nn.frozen import shape_of, weight_of
+from ...weights import bits_of
+from ..discovery.family import find
 
 Head = nn.Module | Tensor
 Heads = Mapping[str, Head]

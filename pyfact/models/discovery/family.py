@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .. import checks
-from ..config import ROLES
-from ..nn.frozen import is_linear, shape_of
-from .discovery.layouts import layout_of
-from .discovery.roles import Roles, roles_in
-from .discovery.structure import linears_in, unknown_blocks
-from .discovery.towers import tower_of
-from .discovery.twins import is_twin
+from ... import checks
+from ...config import ROLES
+from ...nn.frozen import is_linear, shape_of
+from .fusable import layout_of
 from .layouts import Decoder, OwnAttention, PreNorm
+from .roles import Roles, roles_in
 from .segments import Linear, cut_linears
+from .structure import linears_in, unknown_blocks
+from .towers import tower_of
+from .twins import is_twin
 
 
 @dataclass(frozen=True)
