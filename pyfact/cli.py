@@ -160,13 +160,13 @@ def predict(
     """Print labels and their probabilities for each image, or answers, or how well captions match."""
     from .train.commands.predict import predict as serve
     from .train.results.printer import FORMATS
-    from .train.tasks.task import Request
+    from .train.tasks.task import Inquiry
     from .train.tasks.trained import Trained
 
     checks.check_choice("--format", style, FORMATS)
     if not any(map(os.path.exists, paths)):
         raise FileNotFoundError(f"{some(paths)} {'does' if len(paths) == 1 else 'do'} not exist")
-    request = Request(paths, top_k=top_k, question=question or (), caption=caption or (), plot=plot)
+    request = Inquiry(paths, top_k=top_k, question=question or (), caption=caption or (), plot=plot)
     failures = serve(Trained(adapter, model), request, style)
     if failures:
         raise typer.Exit(1)

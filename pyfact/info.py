@@ -1,5 +1,6 @@
 """What `pyfact info` prints."""
 
+import contextlib
 import importlib.metadata
 import platform
 import warnings
@@ -29,6 +30,30 @@ def _cpp_lines() -> list[str]:
     return [f"  cpp uses {LEVELS[-1]}; this CPU can run {', '.join(LEVELS)}", f"  cpp takes {' and '.join(gemms)}"]
 
 
+def _take_a_checked_step(device: torch.device) -> None:
+    """So that there is a result before the first run, too. The check draws its own values."""
+    shapes = (32, 64), (64, 16), (1, 1, 16, 16), (64, 16)
+    x, u, core, v = (torch.zeros(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    with torch.enable_grad(), contextlib.suppress(BackendUnavailable):
+        y = ops.tt_linear(x, x.new_zeros(64, 64), None, u, core, v, backend="triton")
+        y.backward(torch.zeros_like(y))
+
+
+def _self_check_lines(device: torch.device) -> list[str]:
+    from .backends.triton.self_check import is_on
+    from .backends.triton.self_check.ledger import ledger_of
+
+    if not is_on():
+        return ["off; PYFACT_SELF_CHECK=1 switches it on"]
+    _take_a_checked_step(device)
+    ledger = ledger_of(device)
+    if ledger.failure is not None:
+        return [f"FAILED; {ledger.failure}"]
+    earlier = dict.fromkeys(why for variant, why in ledger.failed_before.items() if variant not in ledger.passed)
+    passes = f"passed for {len(ledger.passed)} variants of kernels so far, listed in {ledger.file}"
+    return [*(f"FAILED in an earlier run; {why}" for why in earlier), passes]
+
+
 def _device_lines(device: torch.device) -> list[str]:
     if device.type == "cuda":
         winners = len(tuning.stored_table(tuning.table_name(device)))
@@ -36,9 +61,7 @@ def _device_lines(device: torch.device) -> list[str]:
     else:
         lines = [f"cpu: {platform.machine()}, {torch.get_num_threads()} threads"]
     if not why_not("triton", device, torch.float32):
-        from .backends.triton.self_check.summary import summary
-
-        lines += [f"  self-check: {line}" for line in summary(device)]
+        lines += [f"  self-check: {line}" for line in _self_check_lines(device)]
     for dtype in (torch.float32, torch.bfloat16):
         taken: dict[str, list[str]] = {}
         for op in ops.__all__:

@@ -4,12 +4,14 @@ import functools
 
 import torch
 
+from .compat.torch import cpu_has_bf16, cpu_has_fp16
+
 
 @functools.cache
 def is_native(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this dtype in hardware. If not, it takes 3 to 100 times as long as for fp32."""
     if dtype == torch.bfloat16:
-        return torch.cpu._is_avx512_bf16_supported()
+        return cpu_has_bf16()
     if dtype == torch.float16:
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+        return cpu_has_fp16()
     return True

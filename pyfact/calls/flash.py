@@ -11,13 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from ..compat.attention import (
+    cpu_flash,
+    cpu_flash_backward,
+    cuda_flash,
+    cuda_flash_backward,
+    cudnn,
+    cudnn_backward,
+    is_flash_enabled,
+    kernel_choice,
+)
 from .attention import split_sources
 from .gradients import Gradients
 from .operands import T
 from .slots import Slot
 from .step import Step
 
-aten = torch.ops.aten
 _KERNELS = {SDPBackend.FLASH_ATTENTION.value: "flash", SDPBackend.CUDNN_ATTENTION.value: "cudnn"}
 
 
@@ -52,12 +61,12 @@ def kernel_for(
         return None
     row = torch.empty(width, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
     k = row.expand(batch, heads, keys, width)
-    return _KERNELS.get(torch._fused_sdp_choice(row.expand(query_shape), k, k, is_causal=causal))
+    return _KERNELS.get(kernel_choice(row.expand(query_shape), k, k, is_causal=causal))
 
 
 @torch.compiler.assume_constant_result
 def _flash_is_enabled() -> bool:
-    return torch._C._get_flash_sdp_enabled()
+    return is_flash_enabled()
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -76,12 +85,12 @@ def _operands(call: FlashCall[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
 def forward(call: FlashCall[Tensor]) -> tuple[Tensor, FlashState]:
     q, k, v = _operands(call)
     if q.is_cpu:
-        out, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, call.causal, scale=call.scale)
+        out, log_sums = cpu_flash(q, k, v, 0.0, call.causal, scale=call.scale)
         return _by_token(out), FlashState(log_sums.mT, q.new_empty(0), q.new_empty(0))
     if call.kernel == "cudnn":
-        results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, call.causal, scale=call.scale)
+        results = cudnn(q, k, v, None, True, 0.0, call.causal, scale=call.scale)
     else:
-        results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, call.causal, scale=call.scale)
+        results = cuda_flash(q, k, v, 0.0, call.causal, scale=call.scale)
     out, log_sums, *_, seed, offset, _ = results
     return _by_token(out), FlashState(log_sums, seed, offset)
 
@@ -92,17 +101,11 @@ def backward(call: FlashCall[Tensor], out: Tensor, state: FlashState, dout: Tens
     operands = _by_head(dout.to(out.dtype), call.heads), q, k, v, _by_head(out, call.heads)
     lengths = None, None, q.shape[2], k.shape[2]  # the first two are for ragged batches
     if q.is_cpu:
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *operands, log_sums.mT, 0.0, call.causal, scale=call.scale
-        )
+        grads = cpu_flash_backward(*operands, log_sums.mT, 0.0, call.causal, scale=call.scale)
     elif call.kernel == "cudnn":
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *operands, log_sums, seed, offset, None, *lengths, 0.0, call.causal, scale=call.scale
-        )
+        grads = cudnn_backward(*operands, log_sums, seed, offset, None, *lengths, 0.0, call.causal, scale=call.scale)
     else:
-        grads = aten._scaled_dot_product_flash_attention_backward(
-            *operands, log_sums, *lengths, 0.0, call.causal, seed, offset, scale=call.scale
-        )
+        grads = cuda_flash_backward(*operands, log_sums, *lengths, 0.0, call.causal, seed, offset, scale=call.scale)
     dq, dk, dv = map(_by_token, grads)
     if call.queries is not None:
         dq = F.pad(dq, (0, 0, 0, call.sources[0].shape[1] - call.queries))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..compat.modules import child_table, parameter_table
 from ..config import Config
 from ..formats import FORMATS
 from ..models.discovery.family import Block, is_library_model, module_at
@@ -115,7 +116,9 @@ class Unplaced(Stored):
         heads = {path: path for path in searched if "." in path and self._holds(path)}
         claimed = tuple(f"head.{name}." for name in (*heads, *self.extras))
         rest = [key for key in self.tensors if key.startswith("head.") and not f"{key}.".startswith(claimed)]
-        anywhere = [joined(path, name) for path, m in own_modules(model) for name in (*m._modules, *m._parameters)]
+        anywhere = [
+            joined(path, name) for path, m in own_modules(model) for name in (*child_table(m), *parameter_table(m))
+        ]
         for name in dict.fromkeys(key.split(".")[1] for key in rest):
             paths = [p for p in (*searched, *anywhere) if p.rpartition(".")[2] == name and p not in heads.values()]
             heads |= {name: paths[0]} if paths else {}

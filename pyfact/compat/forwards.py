@@ -5,6 +5,8 @@ from types import MethodType
 
 from torch import nn
 
+from .accelerate import DEVICE_HOOK, WRAPPED_FORWARD
+
 
 def is_ours(function: object) -> bool:
     """A wrapper, such as accelerate's, takes over the `__module__` of what it wraps."""
@@ -15,7 +17,7 @@ def is_ours(function: object) -> bool:
 def forward_name(module: nn.Module) -> str:
     """The attribute that does the module's work. accelerate's wrapper must stay in front, to move the inputs."""
     wrapper = getattr(module.__dict__.get("forward"), "func", None)
-    return "_old_forward" if getattr(wrapper, "__module__", None) == "accelerate.hooks" else "forward"
+    return WRAPPED_FORWARD if getattr(wrapper, "__module__", None) == "accelerate.hooks" else "forward"
 
 
 def _is_hub_kernel(module: nn.Module, forward: MethodType) -> bool:
@@ -42,11 +44,11 @@ def why_dispatched_apart(module: nn.Module, parent: nn.Module) -> str | None:
     """What accelerate's wrapper does for a module, beyond moving inputs to where its parent's has put them."""
     if forward_name(module) == "forward":
         return None
-    hook = module.__dict__["_hf_hook"]
+    hook = module.__dict__[DEVICE_HOOK]
     hooks = getattr(hook, "hooks", [hook])
     if any([getattr(each, "offload", False) for each in hooks]):
         return "is offloaded"
     if type(hook).__name__ != "AlignDevicesHook" or hook.no_grad or hook.io_same_device:
         return "has a hook of accelerate's"
-    parents_device = getattr(parent.__dict__.get("_hf_hook"), "execution_device", None)
+    parents_device = getattr(parent.__dict__.get(DEVICE_HOOK), "execution_device", None)
     return None if hook.execution_device == parents_device else "is placed apart from its block"

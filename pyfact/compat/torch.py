@@ -1,9 +1,29 @@
-"""What pyfact knows of torch beyond its documented interface."""
+"""What pyfact knows of tensors, autograd and the CPU beyond torch's documented interface."""
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
+as_subclass = Tensor._make_subclass
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` holds in `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed() -> bool:
+    """By torch.func or by forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def shares_storage(tensor: Tensor) -> bool:
@@ -12,18 +32,9 @@ def shares_storage(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # this tensor, and `storage`
 
 
-def attention_settings() -> tuple[object, ...]:
-    """All by which `scaled_dot_product_attention` chooses its kernel, beside its operands."""
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_deterministic_algorithms(),
-        *torch._C._get_sdp_priority_order(),
-    )
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
 
 
-def is_dispatch_watched() -> bool:
-    """Whether a dispatch mode or a profiler would see an op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._autograd._profiler_enabled()
+def cpu_has_fp16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()

@@ -3,12 +3,37 @@
 import functools
 import inspect
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a block
+CHECKPOINTS_WITH_CACHE = "_can_checkpoint_with_cache"  # of a block
+LOSS_FUNCTION = "_loss_function"  # of a model whose loss the user has set
+HAS_ADAPTER = "_hf_peft_config_loaded"  # without it, Trainer takes a quantised model for one that has nothing to train
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+def is_dormant(hook: Callable[..., object]) -> bool:
+    """One call with `output_hidden_states` leaves hooks for good, which do nothing until their output is asked for."""
+    if getattr(hook, "__module__", None) != _CAPTURING:
+        return False
+    asked = sys.modules[_CAPTURING]._active_collector.get()
+    if not asked or torch.compiler.is_compiling():
+        return not asked
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" in cells and cells["key"].cell_contents not in asked
+
+
+def keep_to_one_gpu(arguments: Any) -> None:
+    """Trainer then does not wrap the model in `DataParallel`."""
+    arguments._n_gpu = 1
 
 
 def was_loaded(parameter: Tensor) -> bool:

@@ -7,28 +7,25 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import backends
 from ..calls import Call
 from ..calls.slots import Slot
-from ..compat.torch import is_dispatch_watched
+from ..compat.dispatch import is_dispatch_watched
+from ..compat.torch import is_batch_of_gradients, is_exporting, is_transformed, is_view
 from .plan import Plan, to_plain, to_text
 from .schedule import Schedule, schedule_for
 
 Result = TypeVar("Result")
 Direction = Callable[..., list[Tensor]]  # a method of Schedule
 
-_is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _library = torch.library.Library("pyfact", "DEF")
 
 
 def needs_plain_ops() -> bool:
     """An exported program must run without this package. torch.func and forward-mode AD cannot see into our nodes."""
-    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in torch.compile too
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return is_transformed or is_exporting or torch.jit.is_tracing()
+    return is_transformed() or is_exporting() or torch.jit.is_tracing()
 
 
 def as_given(device: torch.device, real: bool, work: Callable[[], Result]) -> Result:
@@ -48,7 +45,7 @@ def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor | None]) -> 
     seen, own = set(map(id, arguments)), []
     for result in results:
         identity = id(result)
-        own.append(result.clone() if identity in seen else result.detach() if result._is_view() else result)
+        own.append(result.clone() if identity in seen else result.detach() if is_view(result) else result)
         seen.add(identity)
     return own
 
@@ -147,7 +144,7 @@ def _needs_plain_backward(upstream: Sequence[Tensor | None]) -> bool:
         return True
     if torch.compiler.is_compiling():
         return False
-    return needs_plain_ops() or any([dy is not None and _is_batch_of_gradients(dy) for dy in upstream])
+    return needs_plain_ops() or any([dy is not None and is_batch_of_gradients(dy) for dy in upstream])
 
 
 def _plain_grads(

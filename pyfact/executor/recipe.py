@@ -6,6 +6,7 @@ the results of earlier steps. Whoever keeps a recipe must know that the choice w
 
 import threading
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..compat.attention import kernel_choice
+
 Getter = Callable[[list[Any]], object]
 
 # They tell only what the keeper of a recipe compares. Any other function that gives no tensor may have read a value.
 _DESCRIBING = frozenset(
-    {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "promote_types", "_fused_sdp_choice"}
+    {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "promote_types", kernel_choice.__name__}
 )
 
 
@@ -25,7 +28,8 @@ class _Unknown(Exception):
     """A tensor that a repeat would not know where to find."""
 
 
-class _Filled(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Filled:
     """A sequence of which some entries are looked up."""
 
     kind: Callable[[list[object]], object]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .. import backends, checks, routes
+from ..compat.trees import tree_leaves
 from ..weights import called
 from .blocks.outcomes import Outcome, listener
 from .discovery.family import Block, find_blocks

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..compat.accelerate import DEVICE_HOOK
+from ..compat.modules import parameter_table
 from ..compat.torch import shares_storage
 from ..nn.binding import Binding
 from ..nn.frozen import is_conv1d, stored_weight, weight_of
@@ -38,7 +40,7 @@ def foldable(model: nn.Module, action: str) -> dict[str, tuple[nn.Module, Holder
 def why_not_mergeable(root: nn.Module, holder: Holder) -> str | None:
     if reason := _why_not_foldable(root, holder, "merge"):
         return reason
-    owners = Counter(id(parameter) for module in root.modules() for parameter in module._parameters.values())
+    owners = Counter(id(parameter) for module in root.modules() for parameter in parameter_table(module).values())
     remedy = "save the adapter, load it into a plain copy of the backbone, and merge that"
     for path, layer in root.named_modules():
         if layer not in holder.bindings:
@@ -46,7 +48,7 @@ def why_not_mergeable(root: nn.Module, holder: Holder) -> str | None:
         weight = stored_weight(layer)
         if bits := bits_of(weight):
             return f"cannot merge: {path} is quantised to {bits} bits, whose rounding would lose the update; {remedy}"
-        if id(weight) not in owners or (weight.is_meta and "_hf_hook" in vars(layer)):
+        if id(weight) not in owners or (weight.is_meta and DEVICE_HOOK in vars(layer)):
             return f"cannot merge: the weight of {path} is computed or offloaded; {remedy}"
         if owners[id(weight)] > 1:
             return f"cannot merge: {path} and another layer share one weight, and would both get its update"

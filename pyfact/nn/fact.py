@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..compat.modules import has_one_projection, parameter_table
+from ..compat.torch import is_in_backward
 from ..config import FacTConfig
 from .binding import Binding, shared_factors, slot_factors
 from .factors import initialize, tensor_of
@@ -83,9 +85,9 @@ def stop_reading(*_: object) -> None:
 
 
 def _weight_as_read(layer: nn.Module, name: str) -> Tensor:
-    weight, binding = layer._parameters[name], layer.__dict__["binding"]
+    weight, binding = parameter_table(layer)[name], layer.__dict__["binding"]
     # A checkpoint's recomputation, during the backward pass, may start inside the hooks.
-    is_read = _readers.running or (not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1)
+    is_read = _readers.running or (not torch.compiler.is_compiling() and is_in_backward())
     if weight is None or weight.is_meta or binding is None:  # accelerate reads a weight before it brings it in
         return weight  # type: ignore[return-value]
     return binding.merged(weight) if is_read and binding.switch.on else weight
@@ -107,7 +109,7 @@ class FacTAttention(nn.MultiheadAttention):
         self, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
     ) -> tuple[Tensor, Tensor | None]:
         options = [name for name, given in kwargs.items() if given is not None and given is not False]
-        is_self = key is query and value is query and self._qkv_same_embed_dim
+        is_self = key is query and value is query and has_one_projection(self)
         if (
             not is_self
             or args

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..compat.modules import forward_hooks, parameter_table
 from ..numerics import HALVES, sum_dtype
 
 
 def tensor_of(module: nn.Module, name: str) -> Tensor:
     """`getattr`, without the failed look-up that `nn.Module` makes before it finds a parameter."""
-    found = module._parameters.get(name)
+    found = parameter_table(module).get(name)
     return getattr(module, name) if found is None else found
 
 
@@ -55,7 +56,7 @@ class Factors(nn.Module):
     @property
     def is_tapped(self) -> bool:
         """Opacus finds each sample's gradient from the calls of the module that owns a parameter."""
-        return bool(self._forward_hooks) and torch.is_grad_enabled()
+        return bool(forward_hooks(self)) and torch.is_grad_enabled()
 
     def forward(self, samples: Tensor) -> Tensor:
         """All the tensors in one row, once for each sample."""

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .. import weights
+from ..compat.accelerate import DEVICE_HOOK
 from ..compat.bitsandbytes import is_its_linear
 from ..compat.forwards import has_foreign_forward, is_ours
+from ..compat.modules import has_one_projection, parameter_table
 from ..weights import Weight, bitsandbytes
 from .binding import OPAQUE, TAPPED, Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
@@ -36,7 +38,7 @@ def shape_of(layer: nn.Module) -> tuple[int, int]:
     settings = vars(layer)
     if is_conv1d(layer):
         return settings["nf"], settings["nx"]
-    weight = layer._parameters.get("weight")
+    weight = parameter_table(layer).get("weight")
     if weight is None or weights.bits_of(weight) or weight.dim() != 2:
         return settings["out_features"], settings["in_features"]
     return weight.shape[0], weight.shape[1]
@@ -46,7 +48,7 @@ def stored_weight(layer: nn.Module) -> Tensor:
     """Of an attention whose q, k and v are separate parameters, that of q."""
     if not isinstance(layer, nn.MultiheadAttention):
         return tensor_of(layer, "weight")
-    return tensor_of(layer, "in_proj_weight" if layer._qkv_same_embed_dim else "q_proj_weight")
+    return tensor_of(layer, "in_proj_weight" if has_one_projection(layer) else "q_proj_weight")
 
 
 def weight_of(layer: nn.Module) -> Tensor:
@@ -58,7 +60,7 @@ def weight_of(layer: nn.Module) -> Tensor:
 def like_weight(layer: nn.Module) -> Tensor:
     """An empty tensor on the device where the layer computes, of the dtype that factors must at least have."""
     weight = next(layer.parameters())
-    offloaded_from = getattr(vars(layer).get("_hf_hook"), "execution_device", None) if weight.is_meta else None
+    offloaded_from = getattr(vars(layer).get(DEVICE_HOOK), "execution_device", None) if weight.is_meta else None
     dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
     return torch.empty(0, dtype=dtype, device=weight.device if offloaded_from is None else offloaded_from)
 

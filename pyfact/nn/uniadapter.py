@@ -6,9 +6,9 @@ from typing import NamedTuple, TypedDict, Unpack, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .. import backends, checks, ops, routes
+from ..compat.trees import tree_map_only
 from ..config import UniAdapterConfig
 from ..executor import needs_plain_ops
 from ..ops.frames import check_options

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import backends
 from ..calls import Backend
 from ..calls.bank import Bank, Mix
-from .rows import Layout, Place, Rows
+from .rows import Place, Rows, RowShares
 
 OP = "the gathered kernels"
 
@@ -32,7 +32,7 @@ class Entry:
 class Split:
     """The samples' adapters over one layout of rows."""
 
-    def __init__(self, entries: Sequence[Entry], layout: Layout) -> None:
+    def __init__(self, entries: Sequence[Entry], layout: RowShares) -> None:
         self.entries, (self.counts, self.tokens_first) = entries, layout
         self.mix = Mix([entry.bank for entry in entries], self.counts)
         self.stacks: dict[str, Tensor] = {}
@@ -65,7 +65,7 @@ class Batch:
     def __init__(self, entries: Sequence[Entry], nobody: Split, rows: Rows, spared: int | None = None) -> None:
         self.entries, self.nobody, self.rows, self.spared = entries, nobody, rows, spared
         self.is_uniform = len(set(entries)) == 1
-        self.whole = Split(entries[:1], Layout((1,))) if self.is_uniform else Split(entries, rows.even)
+        self.whole = Split(entries[:1], RowShares((1,))) if self.is_uniform else Split(entries, rows.even)
         self.splits = {rows.even: self.whole}
         self.changed = {path for entry in self.whole.entries for path in entry.tensors}
         self.touched: set[Place] = set()

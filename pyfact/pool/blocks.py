@@ -18,7 +18,7 @@ from ..models.discovery.family import Block
 from ..nn.frozen import FrozenWeight
 from .batch import OP, Batch, Split, current
 from .branches import MixedBranches
-from .linears import Linear
+from .linears import LinearStandIn
 from .rows import Place
 
 
@@ -26,7 +26,7 @@ class _MixedRun(BlockRun):
     """A mix is no constant of a plan, so the linears that need one go straight to the back end."""
 
     mix: Mix
-    linears: Mapping[nn.Module, Linear]
+    linears: Mapping[nn.Module, LinearStandIn]
 
     def _add_linear(self, call: LinearCall[Value], layers: Sequence[FrozenWeight]) -> Value:
         linears = [self.linears[layer.layer] for layer in layers]
@@ -46,7 +46,7 @@ class _MixedRun(BlockRun):
 
 class MixedBlock(FusedBlock):
     def __init__(
-        self, block: Block, place: Place, linears: Mapping[nn.Module, Linear], branches: MixedBranches | None
+        self, block: Block, place: Place, linears: Mapping[nn.Module, LinearStandIn], branches: MixedBranches | None
     ) -> None:
         super().__init__(block, Switch(), OP)
         self.place, self.branches = place, branches if self.host is block.module else None

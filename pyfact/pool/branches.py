@@ -21,7 +21,7 @@ from .heads import stacked
 from .rows import Place
 
 
-class Kind(NamedTuple):
+class BranchKind(NamedTuple):
     """Branches of one kind share a site, whatever their bottleneck, activation and scale."""
 
     crosses: bool  # it serves the calls in which the block attends to other states
@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 
 _FLAGS = False, True
 _KINDS = [
-    Kind(crosses, reads_query, norms_input, norms_output)
+    BranchKind(crosses, reads_query, norms_input, norms_output)
     for crosses, reads_query in ((False, False), (True, False), (True, True))
     for norms_input in _FLAGS
     for norms_output in (_FLAGS if crosses and not reads_query else _FLAGS[:1])
@@ -44,7 +44,7 @@ def key_value_steps(adapter: KeyValueAdapter) -> Steps:
     return Steps([Down(down["weight"], bias=down["bias"])], [Up(gain * up["weight"].T, bias=gain * up["bias"])])
 
 
-def _steps(branch: Branch, kind: Kind) -> Steps:
+def _steps(branch: Branch, kind: BranchKind) -> Steps:
     """The input norm's gain and offset fold into the down-projection, so that all rows can share the norm."""
     adapter = branch.adapter
     down, ups, down_bias, up_bias = adapter.weights(branch.modality)
@@ -67,14 +67,14 @@ class MixedBranches(Site):
         assert layout is not None
         super().__init__(block.module, layout, {}, False, Switch())
         self.place, self.sites = place, {kind: next(numbers) for kind in _KINDS if layout == "blip" or not kind.crosses}
-        self.opened: tuple[Kind, ...] = ()
+        self.opened: tuple[BranchKind, ...] = ()
         if isinstance(layout, BesideMlp):  # a hook cannot be added safely while another thread runs the module
             layout.listen()
 
-    def _norm_path(self, kind: Kind, name: str) -> str:
+    def _norm_path(self, kind: BranchKind, name: str) -> str:
         return f"{self.place.path}/{self.sites[kind]}/{name}"
 
-    def take(self, site: Site, steps: dict[int, Steps], tensors: dict[str, Tensor]) -> list[Kind]:
+    def take(self, site: Site, steps: dict[int, Steps], tensors: dict[str, Tensor]) -> list[BranchKind]:
         """Notes what an adapter's own site in this block does."""
         kinds = []
         for crosses in _FLAGS[: 1 + ("cross" in site.adapters)]:
@@ -82,14 +82,14 @@ class MixedBranches(Site):
                 adapter = branch.adapter
                 norm = adapter.cross_norm if branch.modality == "cross" else None
                 kinds.append(
-                    kind := Kind(crosses, branch.reads_query, adapter.input_norm is not None, norm is not None)
+                    kind := BranchKind(crosses, branch.reads_query, adapter.input_norm is not None, norm is not None)
                 )
                 steps[self.sites[kind]] = _steps(branch, kind)
                 if norm is not None:
                     tensors |= {self._norm_path(kind, name): adapter.scale * norm[name] for name in ("weight", "bias")}
         return kinds
 
-    def open(self, kinds: list[Kind]) -> None:
+    def open(self, kinds: list[BranchKind]) -> None:
         self.opened = tuple(kind for kind in _KINDS if kind in (*self.opened, *kinds))
         if self.layout == "bert":
             vars(self.block)["feed_forward_chunk"] = self.post_norm_chunk

@@ -6,8 +6,9 @@ Their tensors are stacked, a copy for each sample, and the module runs once unde
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from ..compat.modules import buffer_table, parameter_table
+from ..compat.trees import tree_flatten, tree_map_only, tree_unflatten
 from .batch import Batch, Split, current
 from .rows import Place
 from .twin import with_tensors
@@ -17,7 +18,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Without its children's."""
-    both = {**dict(module._parameters.items()), **dict(module._buffers.items())}
+    both = {**dict(parameter_table(module).items()), **dict(buffer_table(module).items())}
     return {name: t for name, t in both.items() if t is not None}
 
 
@@ -55,7 +56,7 @@ class Owner:
         return batch.probed(stacked(batch.whole, path, own).flatten(0, 1).clone(), batch.whole)
 
 
-class Part:
+class PartStandIn:
     """Stands in for a childless module of which some adapters have a version of their own."""
 
     def __init__(self, module: nn.Module, place: Place, update_site: int | None) -> None:

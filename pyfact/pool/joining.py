@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from ..compat.trees import tree_leaves
 from .caches import is_cache
 from .inputs import Inputs
 from .outputs import pair_scores
@@ -31,7 +32,7 @@ class Withheld(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: object, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves = tree_leaves((args, kwargs))
         raise MixError(next(leaf.message for leaf in leaves if isinstance(leaf, Withheld)))
 
     def __getattr__(self, name: str) -> NoReturn:

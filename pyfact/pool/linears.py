@@ -21,7 +21,7 @@ from .heads import joined_path, own_tensors, stacked
 from .rows import Place
 
 
-class Linear:
+class LinearStandIn:
     """It has two sites. It stands in for the layer only once some adapter needs it, and then stays."""
 
     def __init__(self, layer: nn.Module, place: Place, update_site: int, head_site: int) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ..compat.trees import tree_leaves
 from .batch import Batch
 from .inputs import Inputs
 from .rows import Uncertain

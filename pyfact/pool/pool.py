@@ -19,7 +19,7 @@ from .backbone import PoolBackbone
 from .batch import Batch, Entry, Split
 from .inputs import Inputs
 from .request import Request
-from .rows import Layout, Rows, Uncertain
+from .rows import Rows, RowShares, Uncertain
 from .sites import Sites
 from .twin import twin_of
 
@@ -55,7 +55,7 @@ class AdapterPool:
         self._model = twin_of(self._backbone.model)
         self._sites = Sites(self._backbone, self._model)
         self._refuted: probe.Refuted = set()
-        self._nobody = Split([self._sites.plain], Layout((1,)))
+        self._nobody = Split([self._sites.plain], RowShares((1,)))
         self._entries: dict[str, Entry] = {}
         self._lock, self._loading = threading.Lock(), threading.RLock()
         self._turn: AbstractContextManager[object] = nullcontext()

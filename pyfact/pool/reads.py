@@ -6,8 +6,9 @@ from typing import Protocol, runtime_checkable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..compat.modules import BUFFERS, PARAMETERS
+from ..compat.trees import tree_map_only
 from .batch import Batch, current
 
 _ABOUT_A_TENSOR = {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested"}
@@ -15,7 +16,7 @@ _ABOUT_A_TENSOR |= {"size", "dim", "numel", "is_floating_point", "element_size",
 _ATTENTION_ARGUMENTS = F.multi_head_attention_forward.__code__.co_varnames
 
 
-class Source(Protocol):
+class Readable(Protocol):
     def changes(self, batch: Batch, name: str) -> bool: ...
 
     def read(self, batch: Batch, name: str) -> Tensor:
@@ -30,7 +31,7 @@ class LinearSource(Protocol):
 class Deferred(Tensor):
     """It tells its dtype and shape, and serves as the weight of torch's linear and attention. Other uses `read` it."""
 
-    source: Source
+    source: Readable
     key: str
     own: Tensor
 
@@ -99,7 +100,7 @@ def _attention(given: dict) -> tuple[Tensor, Tensor | None]:
 class _Tensors(dict):
     """A module's parameters or buffers. Only attribute access goes through `[]`."""
 
-    sources: tuple[Source, ...] = ()
+    sources: tuple[Readable, ...] = ()
 
     def __getitem__(self, name: str) -> Tensor | None:
         own, batch = super().__getitem__(name), current.get()
@@ -113,8 +114,8 @@ class _Tensors(dict):
         return own
 
 
-def intercept(module: nn.Module, source: Source) -> None:
-    for kind in ("_parameters", "_buffers"):
+def intercept(module: nn.Module, source: Readable) -> None:
+    for kind in (PARAMETERS, BUFFERS):
         tensors = _Tensors(vars(module)[kind].items())
         tensors.sources = (*getattr(vars(module)[kind], "sources", ()), source)
         vars(module)[kind] = tensors

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, NoReturn
 
 from torch import nn
 
+from ..compat.modules import child_table
 from .inputs import ABOUT_TOKENS, Inputs, placeholders_of
 
 _EXPERT = re.compile(r"\bexperts\.")
@@ -49,7 +50,7 @@ class Place:
         raise Uncertain(self.path, reason)
 
 
-class Layout(NamedTuple):
+class RowShares(NamedTuple):
     """Sample i has `counts[i]` equal shares of the rows, in order, once the first two axes are swapped if need be."""
 
     counts: tuple[int, ...]
@@ -60,7 +61,7 @@ def media_modules(model: nn.Module) -> set[nn.Module]:
     """Those of a multimodal language model that see its images or sounds, of which a sample may have any number."""
     if not placeholders_of(model) or not hasattr(model, "get_decoder"):
         return set()
-    heads = [child for name, child in model.named_children() if not child._modules or "head" in name]
+    heads = [child for name, child in model.named_children() if not child_table(child) or "head" in name]
     text = {module for part in (model.get_decoder(), *heads) for module in part.modules()}  # type: ignore[operator]
     return set(model.modules()) - text
 
@@ -72,15 +73,15 @@ class Rows:
         self.samples = samples
         self.inputs = inputs
         self.flipped = flipped
-        self.even = Layout((1,) * samples)
-        self.swapped = Layout((1,) * samples, tokens_first=True)
+        self.even = RowShares((1,) * samples)
+        self.swapped = RowShares((1,) * samples, tokens_first=True)
         self.doubts: dict[tuple[Place, Holding], None] = {}  # in the order in which they arose
         self.guesses: dict[Place, bool] = {}  # of `Place.tokens_first`
         self.sequences: dict[Place, int] = {}
         self.broadcasting: Place | None = None
         self.is_past_first_token = False
 
-    def layout(self, place: Place, shape: Sequence[int]) -> Layout:
+    def layout(self, place: Place, shape: Sequence[int]) -> RowShares:
         if _EXPERT.search(place.path):
             place.give_up("a router picks its rows from all the samples")
         if len(shape) < 2:
@@ -96,7 +97,7 @@ class Rows:
             return self.even
         return self._of_equal_shares(place, shape)
 
-    def _of_equal_shares(self, place: Place, shape: Sequence[int]) -> Layout:
+    def _of_equal_shares(self, place: Place, shape: Sequence[int]) -> RowShares:
         if len(self.inputs.sizes) > 1:
             sizes = sorted(self.inputs.sizes)
             place.give_up(f"the inputs have batches of {sizes}, and its own has shape {list(shape)}")
@@ -115,7 +116,7 @@ class Rows:
         each, rest = divmod(shape[axis], self.samples)
         return not rest and (each in self.inputs.full_counts or (len(shape) > 2 and not self.inputs.unequal))
 
-    def _of_media(self, place: Place, shape: Sequence[int]) -> Layout:
+    def _of_media(self, place: Place, shape: Sequence[int]) -> RowShares:
         """Pictures that look alike to the model have as many rows, and as many placeholders, as each other."""
         counts = self.inputs.media_counts
         if isinstance(counts, str):
@@ -130,7 +131,7 @@ class Rows:
         elif shape[1 if shape[0] == 1 and len(shape) > 2 else 0] % sum(counts):
             self._give_up_on_shape(place, shape)
         self._doubt(place, "media")
-        return Layout(counts)
+        return RowShares(counts)
 
     def broadcast(self, place: Place) -> None:
         """The model gets a row for each sample, where it had one tensor for all."""

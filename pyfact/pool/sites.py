@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..calls.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
+from ..compat.modules import child_table
 from ..models.blocks.fused import description_for, host_path
 from ..models.blocks.fusion import spare_unread_tokens
 from ..models.discovery.family import Block, find_blocks
@@ -22,8 +23,8 @@ from . import reads
 from .batch import Entry
 from .blocks import MixedBlock
 from .branches import MixedBranches, key_value_steps
-from .heads import Owner, Part, joined_path, own_tensors
-from .linears import Linear
+from .heads import Owner, PartStandIn, joined_path, own_tensors
+from .linears import LinearStandIn
 from .rows import Place, media_modules
 
 # It readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
@@ -45,7 +46,7 @@ class Sites:
         media, numbers, blocks = media_modules(model), itertools.count(), find_blocks(model)
         self.places = {module: Place(path, module in media) for path, module in model.named_modules()}
         self.linears = {
-            module: Linear(module, place, next(numbers), next(numbers))
+            module: LinearStandIn(module, place, next(numbers), next(numbers))
             for module, place in self.places.items()
             if is_linear(module)
         }
@@ -150,9 +151,9 @@ class Sites:
         if module not in self.opened:
             self.opened.add(module)
             reads.intercept(module, Owner(module, self.places[module]))
-            if needs_stand_in and not module._modules:
+            if needs_stand_in and not child_table(module):
                 linear = self.linears.get(module)
-                Part(module, self.places[module], None if linear is None else linear.update_site)
+                PartStandIn(module, self.places[module], None if linear is None else linear.update_site)
 
     def _labels(self, fitted: Fitted) -> tuple[str, ...] | None:
         """Those that `load_adapter` would leave in the model's config."""

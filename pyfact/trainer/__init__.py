@@ -14,12 +14,11 @@ from ..checkpoints import format as adapter_format
 from ..checkpoints.loading import install
 from ..checkpoints.saving import save_adapter
 from ..checkpoints.stored import AdapterError
+from ..compat.transformers import HAS_ADAPTER, keep_to_one_gpu
 from ..models.state.holder import require_holder
 from . import with_trl
 from .snapshot import Snapshot, moving_tensors
 
-# Without it, Trainer takes a quantised model for one that has nothing to train.
-_HAS_ADAPTER = "_hf_peft_config_loaded"
 _REFERENCE_FILE = "reference.safetensors"
 
 
@@ -41,7 +40,7 @@ class AdapterTrainer(Trainer):
                 super().__init__(None if model is None else self._admit(model), *args, **kwargs)
         finally:
             for marked in self._marked:
-                vars(marked).pop(_HAS_ADAPTER)
+                vars(marked).pop(HAS_ADAPTER)
             self._marked = None
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise ValueError("AdapterTrainer does not support FSDP or DeepSpeed; transformers' own Trainer does")
@@ -59,8 +58,8 @@ class AdapterTrainer(Trainer):
 
     def _admit(self, model: nn.Module) -> nn.Module:
         require_holder(model)
-        if self._marked is not None and _HAS_ADAPTER not in vars(model):
-            vars(model)[_HAS_ADAPTER] = True
+        if self._marked is not None and HAS_ADAPTER not in vars(model):
+            vars(model)[HAS_ADAPTER] = True
             self._marked.append(model)
         return model
 
@@ -88,7 +87,7 @@ class AdapterTrainer(Trainer):
             args.per_device_eval_batch_size *= gpus
         else:
             args.gradient_accumulation_steps *= gpus
-        args._n_gpu = 1
+        keep_to_one_gpu(args)
         rows = args.train_batch_size * args.gradient_accumulation_steps
         warnings.warn(
             f"AdapterTrainer trains on one of the {gpus} visible GPUs, with the {rows} rows a step that all would "

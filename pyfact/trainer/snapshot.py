@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
+from ..compat.accelerate import UNPREPARED_FORWARD
+from ..compat.modules import buffer_table, parameter_table, unsaved_buffers
 from ..weights import bitsandbytes
 
 
@@ -15,7 +17,7 @@ def moving_tensors(model: nn.Module) -> dict[str, Tensor]:
     moving: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for name, buffer in model.named_buffers():
         owner, _, attribute = name.rpartition(".")
-        if buffer.dim() < 2 and attribute not in model.get_submodule(owner)._non_persistent_buffers_set:
+        if buffer.dim() < 2 and attribute not in unsaved_buffers(model.get_submodule(owner)):
             moving[name] = buffer
     return moving
 
@@ -56,7 +58,7 @@ class Snapshot:
         for layer, original in zip(_bitsandbytes_layers(self.model), _bitsandbytes_layers(source), strict=True):
             layer.register_forward_pre_hook(functools.partial(_take_mode, original))
         # An earlier trainer's wrapper may have closed over the source, and would run that.
-        for name in ("forward", "_original_forward"):
+        for name in ("forward", UNPREPARED_FORWARD):
             vars(self.model).pop(name, None)
 
     def state(self) -> dict[str, Tensor]:
@@ -84,7 +86,7 @@ class Snapshot:
     def _unshare(self, shared: Tensor) -> Tensor:
         own = copy.deepcopy(shared).requires_grad_(False)
         for module in self.model.modules():
-            for name, tensor in (module._parameters | module._buffers).items():
+            for name, tensor in (parameter_table(module) | buffer_table(module)).items():
                 if tensor is shared:
                     setattr(module, name, own)
         return own

@@ -45,7 +45,7 @@ def _lm_head(model: nn.Module) -> nn.Module | None:
     return getattr(model, "get_output_embeddings", lambda: None)()
 
 
-class Reference:
+class ReferenceMaker:
     """Gives a trainer a snapshot of its policy, where it would load the backbone's checkpoint a second time."""
 
     def __init__(self) -> None:

@@ -72,7 +72,9 @@ def dequantised(layer: nn.Module | None, stored: Tensor) -> Tensor:
     if library.has_four_bits(stored):
         library.unpack(layer)
         return functional.dequantize_4bit(stored.data, vars(stored)["quant_state"])
-    return functional.int8_vectorwise_dequant(stored.data, library.row_maxima(layer, stored))
+    maxima = library.row_maxima(layer, stored)
+    assert maxima is not None  # `bits_of` has found it quantised
+    return functional.int8_vectorwise_dequant(stored.data, maxima)
 
 
 def repacking_layers(model: nn.Module) -> list[nn.Module]:

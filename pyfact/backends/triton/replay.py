@@ -10,22 +10,27 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...calls import Work
+from ...compat.dispatch import (
+    ALLOCATE,
+    COMPOSITE,
+    REINTERPRET,
+    UNSAFE_VIEW,
+    OpOverload,
+    TorchDispatchMode,
+    bare,
+    decomposed,
+    is_mutable,
+    without_modes,
+)
+from ...compat.trees import tree_leaves
 from ...kernels.launch import Launch, sending_to
 from ...kernels.variants import Unchecked, Variant, variant_of
 
 KEPT = 512  # recordings
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
-# What Inductor's own generated code calls, at a third of the cost of `empty_strided` and `as_strided`.
-_ALLOCATE = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}  # type: ignore[attr-defined]
-_REINTERPRET = guards._reinterpret_tensor  # type: ignore[attr-defined]
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Recording(NamedTuple):
@@ -87,7 +92,7 @@ class _Recorder(TorchDispatchMode):
         shift = tensor.storage_offset() - offset
         if not shift and (as_pointer or (tensor.shape == shape and tensor.stride() == stride)):
             return name
-        return f"{self._constant(_REINTERPRET)}({name}, {tuple(tensor.shape)}, {tensor.stride()}, {shift})"
+        return f"{self._constant(REINTERPRET)}({name}, {tuple(tensor.shape)}, {tensor.stride()}, {shift})"
 
     def _code(self, value: object, as_pointer: bool = False) -> str:
         if isinstance(value, Tensor):
@@ -110,7 +115,7 @@ class _Recorder(TorchDispatchMode):
     def launch(self, launch: Launch) -> Hashable:
         options = {"grid": (launch.programs,), "warmup": False, **launch.constants}
         code = f"{self._constant(launch.kernel)}.run{self._arguments(launch.arguments, options, as_pointer=True)}"
-        with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
+        with without_modes():  # Triton's interpreter runs torch ops of its own
             compiled = launch.run()
         if self.audit is not None:
             self.variants.append(variant_of(launch))
@@ -123,22 +128,22 @@ class _Recorder(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if op.has_kernel_for_dispatch_key(_COMPOSITE):  # whether it copies is decided now, once
+        if op.has_kernel_for_dispatch_key(COMPOSITE):  # whether it copies is decided now, once
             with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return decomposed(op, *args, **kwargs)
         result = op(*args, **kwargs)
         self.ops.append(op.__name__)
         results = list(result) if isinstance(result, tuple | list) else [result]
-        if op.is_view or op.overloadpacket.__name__ == "_unsafe_view":
+        if op.is_view or op.overloadpacket.__name__ == UNSAFE_VIEW:
             self.bases.update({view: self.bases[args[0]] for view in results})
         elif op.overloadpacket.__name__ in ALLOCATIONS:
             name, layout = self._define(result), (tuple(result.shape), result.stride(), result.dtype)
-            code = self._constant(_ALLOCATE[result.device.type]) + self._arguments(layout, {})
+            code = self._constant(ALLOCATE[result.device.type]) + self._arguments(layout, {})
             self._add(f"{name} = {code}", [name], allocates=name)
-        elif op._schema.is_mutable:
-            self._add(self._constant(op._op) + self._arguments(args, kwargs))
+        elif is_mutable(op):
+            self._add(self._constant(bare(op)) + self._arguments(args, kwargs))
         else:
-            code = self._constant(op._op) + self._arguments(args, kwargs)
+            code = self._constant(bare(op)) + self._arguments(args, kwargs)
             names = [self._define(each) for each in results]
             self._add(f"{', '.join(names)}{',' * isinstance(result, tuple | list)} = {code}", names)
         return result

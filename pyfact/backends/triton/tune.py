@@ -77,7 +77,7 @@ def _measure(call: LinearCall[Tensor], backward: bool, timer: Timer) -> dict[Til
 
     major, minor = torch.cuda.get_device_capability(y.device) if y.is_cuda else (8, 6)
     times: dict[Tiles | None, float] = {}
-    for tiles in (None, *gemm_candidates(call.dtype, call.weights[0].shape, 10 * major + minor)):
+    for tiles in (None, *gemm_candidates(call.dtype, tuple(call.weights[0].shape), 10 * major + minor)):
         found = work(tiles)
         assert found is not None and expected is not None
         if not (found - expected).float().norm() <= 0.02 * expected.float().norm():

@@ -14,14 +14,15 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
+from ...compat.modules import backward_hooks, forward_hooks
+from ...compat.transformers import CHECKPOINT_FUNCTION
+from ...compat.trees import tree_flatten, tree_unflatten
 from ...executor import needs_plain_ops
 from ..discovery.family import Block, module_at
 
 _ANCHOR = "_pyfact_anchor"
-_FUNCTION = "_gradient_checkpointing_func"
 _LONGEST_WALK = 64
 _NO_FEEDERS = ("bias", "pos", "rope")  # what these give goes beside the stream, and a mask must need no gradient
 
@@ -51,7 +52,7 @@ def _anchored(x: Tensor, *, is_unread: bool = True) -> Tensor:
 
 
 def _is_watched(tensor: Tensor | None) -> bool:
-    return tensor is not None and bool(tensor.retains_grad or tensor._backward_hooks)
+    return tensor is not None and bool(tensor.retains_grad or backward_hooks(tensor))
 
 
 def gradient_is_unread(x: Tensor) -> bool:
@@ -81,7 +82,7 @@ class _NextCheckpoint:
     has_adapter: bool
 
     def __call__(self, function: Callable[..., object], *args: object) -> object:
-        vars(self.layer)[_FUNCTION] = self.checkpoint
+        vars(self.layer)[CHECKPOINT_FUNCTION] = self.checkpoint
         named = {name: x for name, x in getattr(function, "keywords", {}).items() if _is_float(x)}
         given = [*args, *named.values()]
         if self.has_adapter and not any(_is_float(x) and x.requires_grad for x in given):
@@ -104,17 +105,17 @@ class _NextCheckpoint:
 def _before_layer(layer: nn.Module, has_adapter: bool, *_: object) -> None:
     if not (layer.gradient_checkpointing and layer.training and _may_anchor()):
         return
-    checkpoint = vars(layer).get(_FUNCTION)
+    checkpoint = vars(layer).get(CHECKPOINT_FUNCTION)
     is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False
     if checkpoint is not None and is_reentrant and not isinstance(checkpoint, _NextCheckpoint):
-        vars(layer)[_FUNCTION] = _NextCheckpoint(layer, checkpoint, has_adapter)
+        vars(layer)[CHECKPOINT_FUNCTION] = _NextCheckpoint(layer, checkpoint, has_adapter)
 
 
 def _anchor_output(gates: Gates, feeder: nn.Module, _: object, output: object) -> object:
     if not _may_anchor():
         return None
     # transformers may add a hook that makes the output a leaf, which BLIP and GIT then change in place.
-    is_alone = len(feeder._forward_hooks) == 1
+    is_alone = len(forward_hooks(feeder)) == 1
     is_open = gates is None or any([gate.grad_checkpointing for gate in gates])
     first = output[0] if isinstance(output, tuple) else output
     if not _is_float(first):
@@ -127,7 +128,7 @@ def _anchor_output(gates: Gates, feeder: nn.Module, _: object, output: object) -
 
 def _is_asked_by_transformers(feeder: nn.Module) -> bool:
     return any(
-        [getattr(hook, "__name__", "") == "make_inputs_require_grads" for hook in feeder._forward_hooks.values()]
+        [getattr(hook, "__name__", "") == "make_inputs_require_grads" for hook in forward_hooks(feeder).values()]
     )
 
 

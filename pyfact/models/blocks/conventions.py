@@ -1,10 +1,11 @@
 """How transformers calls a block and its attention."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import nn
+
+from ...compat.transformers import ATTENTION_IMPLEMENTATION, CHECKPOINT_FUNCTION
 
 # Keywords that transformers hands down to a block, and that the block's arithmetic ignores.
 _INERT = (
@@ -17,11 +18,10 @@ _INERT = (
     "use_cache",
 )
 CACHES = ("cache", "past_key_values", "layer_past")
-_CAPTURING = "transformers.utils.output_capturing"
 
 
 def implementation(attention: nn.Module) -> str | None:
-    return getattr(getattr(attention, "config", None), "_attn_implementation", None)
+    return getattr(getattr(attention, "config", None), ATTENTION_IMPLEMENTATION, None)
 
 
 def why_not_call(attention: nn.Module, named: str | None, unread: Mapping[str, object]) -> str | None:
@@ -42,17 +42,6 @@ def is_causal(attention: nn.Module, asked: object, has_mask: bool) -> bool:
     return bool(flag) and not has_mask and implementation(attention) == "sdpa"
 
 
-def is_dormant(hook: Callable[..., object]) -> bool:
-    """One call with `output_hidden_states` leaves hooks for good, which do nothing until their output is asked for."""
-    if getattr(hook, "__module__", None) != _CAPTURING:
-        return False
-    asked = sys.modules[_CAPTURING]._active_collector.get()
-    if not asked or torch.compiler.is_compiling():
-        return not asked
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    return "key" in cells and cells["key"].cell_contents not in asked
-
-
 def without_caches(kwargs: Mapping[str, object]) -> dict[str, object]:
     """A checkpoint's recomputation would fill a cache twice."""
     return {name: None if name in CACHES else value for name, value in kwargs.items()}
@@ -61,4 +50,4 @@ def without_caches(kwargs: Mapping[str, object]) -> dict[str, object]:
 def checkpoints_in_forward(block: nn.Module) -> bool:
     """Newer versions checkpoint inside the class's forward, which we stand in for; older ones in `__call__`."""
     asked = getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()
-    return asked and hasattr(block, "_gradient_checkpointing_func") and type(block).__call__ is nn.Module.__call__
+    return asked and hasattr(block, CHECKPOINT_FUNCTION) and type(block).__call__ is nn.Module.__call__

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ... import backends, checks
 from ...ambient import Switch
+from ...compat.transformers import CHECKPOINT_FUNCTION
 from ...executor import needs_plain_ops
 from ...nn.binding import is_inference_on_cpu
 from ..discovery.family import Block, class_name
@@ -137,7 +138,7 @@ class FusedBlock:
         block, asked = self.block.module, kwargs.pop(unread.KEPT_TOKENS, None)
         checkpoint: Callable[..., object] | None = None
         if self.host is block and conventions.checkpoints_in_forward(block):
-            checkpoint = vars(block)["_gradient_checkpointing_func"]
+            checkpoint = vars(block)[CHECKPOINT_FUNCTION]
             kwargs = conventions.without_caches(kwargs)
         call = self._read(args, kwargs)
         if isinstance(call, str):

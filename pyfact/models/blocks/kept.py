@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ...compat.torch import attention_settings
+from ...compat.attention import attention_settings
 from ...executor.recipe import Recipe, Recorder
-from .snapshot import Snapshot
+from .snapshot import TableCopies
 from .sublayer import Attending, BlockCall, ModelAttention
 
 MOST_KINDS = 64  # of call, such as shapes. Further ones are described each time, and push none out.
@@ -30,7 +30,7 @@ def _given(attending: Attending | ModelAttention | None) -> object:
 class KeptRuns:
     """They hold for one snapshot of the block's modules."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: TableCopies) -> None:
         self.snapshot = snapshot
         self.seen: set[Hashable] = set()
         self.recipes: dict[Hashable, Recipe | None] = {}  # None for a run that cannot be repeated

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat.dispatch import without_modes
+from ...compat.modules import BUFFERS, PARAMETERS, buffer_table, parameter_table
 from ...nn.factors import tensor_of
 from ..discovery.family import class_name
 from ..state.masters import half_dtype_of
@@ -45,7 +46,7 @@ class Rms(NamedTuple):
 
 def _copy_with(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> nn.Module:
     trial = copy.copy(module)
-    vars(trial).update(_parameters=tensors, _buffers={})
+    vars(trial).update({PARAMETERS: tensors, BUFFERS: {}})
     return trial
 
 
@@ -53,7 +54,7 @@ def _copy_with(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> nn.Mo
 def _rms(module: nn.Module) -> Rms | None:
     """Each model has an RMSNorm class of its own, so a copy of the module is tried against the formula."""
     names = [name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)]
-    tensors = [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
+    tensors = [name for name, tensor in (parameter_table(module) | buffer_table(module)).items() if tensor is not None]
     if not (type(module).__name__.lower().endswith("rmsnorm") and names and tensors == ["weight"]):
         return None
     *others, width = tensor_of(module, "weight").shape
@@ -94,8 +95,8 @@ class Part:
         of_gain = half_dtype_of(self.module) or of_gain
         key = given, of_gain, device.type, casts and torch.get_autocast_dtype(device.type)
         if key not in self.result_dtypes:
-            with _disable_current_modes(), torch.no_grad():  # a checkpoint's two runs must show the same ops
-                own = self.module._parameters | self.module._buffers
+            with without_modes(), torch.no_grad():  # a checkpoint's two runs must show the same ops
+                own = parameter_table(self.module) | buffer_table(self.module)
                 like = torch.empty(0, dtype=of_gain, device=device)
                 ones = {name: t if t is None else like.new_ones(t.shape) for name, t in own.items()}
                 trial = _copy_with(self.module, ones)

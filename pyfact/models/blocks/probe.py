@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ...compat.modules import CALL, COMPILED_CALL, buffer_table, child_table, parameter_table
+from ...compat.transformers import ATTENTION_IMPLEMENTATION
 from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear
 from ...nn.frozen import FrozenWeight, shape_of
 from ..discovery.family import Block
@@ -62,11 +64,11 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], replaced: Shapes, 
         return _AnyAttention()
     clone = nn.Module().eval()
     settings = {name: value for name, value in vars(module).items() if name not in vars(clone)}
-    for ours in ("forward", "feed_forward_chunk", "binding", "_compiled_call_impl", "_call_impl"):
+    for ours in ("forward", "feed_forward_chunk", "binding", COMPILED_CALL, CALL):
         settings.pop(ours, None)
-    if hasattr(settings.get("config"), "_attn_implementation"):
+    if hasattr(settings.get("config"), ATTENTION_IMPLEMENTATION):
         settings["config"] = copy.deepcopy(settings["config"])
-        settings["config"]._attn_implementation = "eager"
+        setattr(settings["config"], ATTENTION_IMPLEMENTATION, "eager")
     if module in replaced:
         clone.weight = nn.Parameter(draw(*replaced[module]) / replaced[module][1] ** 0.5)
         clone.register_parameter("bias", None)
@@ -74,11 +76,11 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor], replaced: Shapes, 
         clone.__class__ = nn.Linear
         return clone
     vars(clone).update(settings)
-    for name, like in (module._parameters | module._buffers).items():
+    for name, like in (parameter_table(module) | buffer_table(module)).items():
         tensor = None if like is None else draw(*like.shape) / (like.shape[-1] if like.dim() > 1 else 1) ** 0.5
-        clone.register_buffer(name, tensor.abs() if tensor is not None and name in module._buffers else tensor)
-    for name, child in module._modules.items():
-        clone._modules[name] = None if child is None else _stand_in(child, draw, replaced, left_out)
+        clone.register_buffer(name, tensor.abs() if tensor is not None and name in buffer_table(module) else tensor)
+    for name, child in child_table(module).items():
+        child_table(clone)[name] = None if child is None else _stand_in(child, draw, replaced, left_out)
     plain: dict[type, type] = {FacTLinear: nn.Linear, FacTReadLinear: nn.Linear, FacTAttention: nn.MultiheadAttention}
     sharded = hasattr(module, "unshard")
     clone.__class__ = type(module).__bases__[-1] if sharded else plain.get(type(module), type(module))

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from ...compat.torch import HOOK_TABLES
+from ...compat.modules import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS
 
 # Their objects hold settings or parts of a weight. Any other object, such as a config, counts only by its identity.
 _LOOKED_INTO = ("pyfact", "bitsandbytes", "torchao")
-_READ = ("training", "_parameters", "_buffers", "_modules", *HOOK_TABLES)
+_READ = ("training", PARAMETERS, BUFFERS, CHILDREN, *HOOK_TABLES)
 _UNREAD = frozenset(vars(nn.Module())).difference(_READ)  # every module's records of its state_dict and the like
 _EMPTY: dict = {}
 _PLAIN = (bool, int, float, str, type(None))
@@ -52,7 +52,7 @@ class _SameTensor:
         )
 
 
-class Snapshot:
+class TableCopies:
     def __init__(self, modules: Iterable[nn.Module], tables: Iterable[dict] = ()) -> None:
         """It covers the modules' children and factors too. `tables` are further dicts to watch."""
         self.tensors: set[int] = set()  # the ids of all that it covers

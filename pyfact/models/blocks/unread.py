@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ...compat.modules import child_table, has_global_hooks
+from ...compat.transformers import LOSS_FUNCTION
 from ..discovery.family import Block, class_name
 from .sublayer import Arguments
-from .watch import has_global_hooks, is_as_written, is_hooked
+from .watch import is_as_written, is_hooked
 
 KEPT_TOKENS = "pyfact_kept_tokens"  # a keyword that transformers hands down from the classifier to each block
 
@@ -41,16 +43,13 @@ class Reader:
         if kwargs.get("output_hidden_states") or getattr(root.config, "output_hidden_states", False):
             return None
         inner, blocks = self.ancestors[1:-1], self.ancestors[-1]
-        if (
-            type(root).__module__.partition(".")[0] != "transformers"
-            or {"forward", "_loss_function"} & vars(root).keys()
-        ):
+        if type(root).__module__.partition(".")[0] != "transformers" or {"forward", LOSS_FUNCTION} & vars(root).keys():
             return None
         chain = [*self.ancestors, self.block]
         linked = all(
             any(c is child for c in parent.children()) for parent, child in zip(chain, chain[1:], strict=False)
         )
-        order = list(blocks._modules.values())
+        order = list(child_table(blocks).values())
         if not (linked and is_as_written(type(root)) and order.index(self.block) == len(order) - 1):
             return None
         if not all(map(_runs_as_written, inner)):

@@ -9,9 +9,18 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ...compat.forwards import has_foreign_forward, is_ours, why_dispatched_apart
-from . import conventions
+from ...compat.modules import (
+    backward_hooks,
+    backward_pre_hooks,
+    child_table,
+    forward_hooks,
+    forward_pre_hooks,
+    has_global_hooks,
+    parameter_table,
+)
+from ...compat.transformers import is_dormant
 from .kept import KeptRuns
-from .snapshot import Snapshot
+from .snapshot import TableCopies
 
 _METHODS = ("forward", "feed_forward_chunk")
 _DECORATING = ("torch", "transformers", "kernels")  # the last is Hugging Face's, which transformers uses
@@ -19,30 +28,21 @@ _DECORATING = ("torch", "transformers", "kernels")  # the last is Hugging Face's
 
 def has_our_hooks(module: nn.Module) -> bool:
     """Key/value adapters, and the hook that makes BLIP honour a mask."""
-    hooks = [module._forward_pre_hooks, *[child._forward_hooks for child in module.children()]]
+    hooks = [forward_pre_hooks(module), *[forward_hooks(child) for child in module.children()]]
     return any([is_ours(hook) for group in hooks for hook in group.values()])
 
 
 def is_hooked(module: nn.Module) -> bool:
-    if module._backward_hooks or module._backward_pre_hooks:
+    if backward_hooks(module) or backward_pre_hooks(module):
         return True
-    if not (module._forward_hooks or module._forward_pre_hooks):
+    if not (forward_hooks(module) or forward_pre_hooks(module)):
         return False
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return not all([is_ours(hook) or conventions.is_dormant(hook) for hook in hooks])
+    hooks = [*forward_pre_hooks(module).values(), *forward_hooks(module).values()]
+    return not all([is_ours(hook) or is_dormant(hook) for hook in hooks])
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return bool(forward_hooks(module) or forward_pre_hooks(module))
 
 
 def _wrappers(function: Callable[..., object]) -> Iterator[Callable[..., object]]:
@@ -89,7 +89,7 @@ class Watch:
         self.has_hooks = False
         self.reason: str | None = None  # why it is watched, for as long as the snapshot holds
         self.members = [
-            _Member(path, module, type(module), type(module).forward, list(module._modules.items()))
+            _Member(path, module, type(module), type(module).forward, list(child_table(module).items()))
             for path, module in root.named_modules()
             if path.partition(".")[0] != called
         ]
@@ -110,10 +110,10 @@ class Watch:
             if self._is_stale():
                 return False
             # The root's other attributes are read on each call, and transformers changes some as it runs.
-            tables = root._modules, root._parameters
+            tables = child_table(root), parameter_table(root)
             self.has_hooks = any(_has_hooks(module) for child in root.children() for module in child.modules())
             self.reason = self._why_members_watched()
-            self.kept = KeptRuns(Snapshot(self.beside, tables))
+            self.kept = KeptRuns(TableCopies(self.beside, tables))
         return getattr(type(root), "feed_forward_chunk", None) is self.chunk_method
 
     def _is_stale(self) -> bool:
@@ -121,10 +121,10 @@ class Watch:
             # FSDP2 gives the root a subclass, which changes nothing that we rely on.
             if type(module).forward is not forward or (path and type(module) is not cls):
                 return True
-            if len(module._modules) != len(children):
+            if len(child_table(module)) != len(children):
                 return True
             for name, child in children:
-                if module._modules.get(name) is not child:
+                if child_table(module).get(name) is not child:
                     return True
         return getattr(type(self.members[0].module), "feed_forward_chunk", None) is not self.chunk_method
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from ...compat.modules import child_table
+from ...compat.transformers import CHECKPOINTS_WITH_CACHE
 from ...nn.frozen import shape_of
 from .layouts import Decoder, OwnAttention
 from .roles import Roles
@@ -56,11 +58,11 @@ def _mlp(block: nn.Module, roles: Mapping[str, Roles]) -> OwnAttention | None:
 
 def layout_of(block: nn.Module, roles: Mapping[str, Roles]) -> Decoder | OwnAttention | None:
     mlp = _mlp(block, roles)
-    if mlp is None or getattr(block, "_can_checkpoint_with_cache", False):
+    if mlp is None or getattr(block, CHECKPOINTS_WITH_CACHE, False):
         return mlp
     used = set(names_in_forward(block))
     for decoder in _DECODERS:
         named = {decoder.norm1, decoder.attention, decoder.norm2, mlp.mlp, *decoder.after_attention, *decoder.after_mlp}
-        if used == named - {None} and used <= set(block._modules):
+        if used == named - {None} and used <= set(child_table(block)):
             return decoder._replace(mlp=mlp)
     return mlp

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ...compat.modules import Convolution, child_table
 from ...nn.frozen import is_linear
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -66,7 +67,7 @@ def _likeness(name: str, module: nn.Module) -> Likeness:
     members = list(module.modules())
     if len(linears) > 1 and any(map(is_layer_norm, members)):
         return Likeness.NORMED_LINEARS
-    is_plain_mlp = linears and not any(isinstance(member, nn.modules.conv._ConvNd) for member in members)
+    is_plain_mlp = linears and not any(isinstance(member, Convolution) for member in members)
     return Likeness.LINEARS if is_plain_mlp else Likeness.NONE
 
 
@@ -118,7 +119,7 @@ def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list
         path = prefix + name
         if child in known:
             found.append(Found(path, child, Likeness.KNOWN, module))
-        elif child._modules and not is_linear(child):
+        elif child_table(child) and not is_linear(child):
             inner = _search(child, f"{path}.", known)
             if isinstance(child, _CONTAINERS) and is_attention(name, child):
                 inner = [_as_attention(block) for block in inner]

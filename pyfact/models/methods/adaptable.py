@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...compat.modules import has_one_projection
 from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, shape_of, stored_weight, weight_of
 from ...weights import bitsandbytes, torchao
 from ..discovery.readers import Reading
@@ -34,7 +35,7 @@ def _computes_its_product(layer: nn.Module) -> bool:
 def why_not_adaptable(layer: nn.Module, reading: Reading | None) -> str | None:
     weight, kind = stored_weight(layer), type(layer).__name__
     if isinstance(layer, nn.MultiheadAttention):
-        if not layer._qkv_same_embed_dim:
+        if not has_one_projection(layer):
             return "its q, k and v are separate parameters"
         return None if type(layer) in PLAIN_ATTENTIONS else f"it is a {kind}, a subclass of nn.MultiheadAttention"
     if bitsandbytes.holds(weight) or torchao.holds(weight):

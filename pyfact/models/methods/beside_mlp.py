@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ...compat.modules import child_table
+from ...compat.transformers import CHECKPOINT_FUNCTION
 from ..blocks import conventions
 from ..discovery.family import Block
 from ..discovery.source import names_in_forward
@@ -64,7 +66,7 @@ class BesideMlp:
     def of(block: Block) -> "BesideMlp | None":
         ups = [linear.path for linear in block.linears if {"gate", "up"}.intersection(linear.roles)]
         holders = {path.rpartition(".")[0] or path for path in ups}
-        paths = [name for name in _MLP_NAMES if name in block.module._modules][:1] or sorted(holders)
+        paths = [name for name in _MLP_NAMES if name in child_table(block.module)][:1] or sorted(holders)
         if len(paths) != 1:
             return None
         norms, mlp = _norm_before_mlp(block.module), block.module.get_submodule(paths[0])
@@ -86,7 +88,7 @@ class BesideMlp:
             return self._with_branch(add_branch, forward, *args, **kwargs)
         unwrapped = vars(forward)["__wrapped__"]  # without its own checkpointing
         inner = functools.partial(self._with_branch, add_branch, unwrapped, **conventions.without_caches(kwargs))
-        return vars(block)["_gradient_checkpointing_func"](inner, *args)
+        return vars(block)[CHECKPOINT_FUNCTION](inner, *args)
 
     def _with_branch(
         self,

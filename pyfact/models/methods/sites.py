@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ambient import Switch
+from ...compat.transformers import CHECKPOINT_FUNCTION
 from ...nn.uniadapter import KeyValueAdapter, UniAdapter
 from ..blocks import conventions
 from ..blocks.run import Branch
@@ -52,7 +53,7 @@ class Site:
             )
         forward: Callable[..., Tensor] = self._blip_text if self.layout == "blip" else self._pre_norm
         if conventions.checkpoints_in_forward(block):
-            return vars(block)["_gradient_checkpointing_func"](functools.partial(forward, **kwargs), *args)
+            return vars(block)[CHECKPOINT_FUNCTION](functools.partial(forward, **kwargs), *args)
         return forward(*args, **kwargs)
 
     def _through(self, paths: Sequence[str], x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...compat.bitsandbytes import REPACKS
+from ...compat.trees import tree_leaves, tree_map_only
 from ...weights import bitsandbytes
 from ..discovery.family import find_blocks
 from .fingerprint import fingerprint_of

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
+from ...compat.modules import Convolution, child_table
 from ...nn.frozen import is_linear
 from ..discovery.family import LIBRARIES, Block, is_library_model, package_of
 from .heads import head_at
@@ -31,7 +32,7 @@ def _named_by_families(blocks: Sequence[Block]) -> Iterator[str]:
         for prefix, (ancestor, _) in _places([block]).items():
             # A user's own wrapper does not follow the library's names.
             usual = () if package_of(ancestor) == package_of(block.module) else ("classifier", "head")
-            yield from (prefix + name for name in (*block.family.heads, *usual) if name in ancestor._modules)
+            yield from (prefix + name for name in (*block.family.heads, *usual) if name in child_table(ancestor))
 
 
 def _of_a_transformers_model(model: nn.Module) -> Iterator[str]:
@@ -52,15 +53,15 @@ def _of_a_transformers_model(model: nn.Module) -> Iterator[str]:
 def _of_a_users_model(model: nn.Module, prefix: str, above_blocks: Sequence[str], wraps: bool) -> Iterator[str]:
     """The layers that it registers after its last blocks. If it `wraps` a library's model, no checkpoint has the
     earlier ones either, so those train too, unless they are frozen."""
-    names = list(model._modules)
+    names = list(child_table(model))
     last = max((index for index, name in enumerate(names) if f"{prefix}{name}." in above_blocks), default=len(names))
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    for index, (name, child) in enumerate(model._modules.items()):
+    for index, (name, child) in enumerate(child_table(model).items()):
         if child is None or name in _NEVER_HEADS or is_library_model(child):
             continue
         if index <= last and not (wraps and _is_new(model, child)):
             continue
-        has_layers = any(is_linear(module) or isinstance(module, nn.modules.conv._ConvNd) for module in child.modules())
+        has_layers = any(is_linear(module) or isinstance(module, Convolution) for module in child.modules())
         if has_layers and not any(id(parameter) in embeddings for parameter in child.parameters()):
             yield name
 

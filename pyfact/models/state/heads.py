@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
+from ...compat.modules import buffer_table, child_table, parameter_table
 from ...nn.factors import tensor_of
 from ...nn.frozen import shape_of, weight_of
 from ...weights import bits_of
@@ -27,7 +28,7 @@ def head_at(model: nn.Module, path: str) -> Head | None:
     module = find(model, owner) if owner else model
     if not isinstance(module, nn.Module):
         return None
-    return {**module._modules, **module._parameters, **module._buffers}.get(name)
+    return {**child_table(module), **parameter_table(module), **buffer_table(module)}.get(name)
 
 
 def heads_at(model: nn.Module, paths: Mapping[str, str]) -> dict[str, Head]:
@@ -158,7 +159,7 @@ def put_head(model: nn.Module, path: str, new: Head, with_ties: bool = True) -> 
     owner, _, attribute = path.rpartition(".")
     setattr(model.get_submodule(owner), attribute, new)
     for module in list(model.modules()) if with_ties else ():
-        for attribute, member in (module._modules | module._parameters).items():
+        for attribute, member in (child_table(module) | parameter_table(module)).items():
             if id(member) in replacements:
                 setattr(module, attribute, replacements[id(member)])
 

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ...ambient import Switch
+from ...compat.accelerate import WRAPPED_FORWARD
 from ...compat.forwards import forward_name, is_ours
+from ...compat.modules import COMPILED_MODULE, child_table
 from ...config import Config
 from ...nn.binding import Binding
 from ..discovery.family import Block
@@ -112,9 +114,9 @@ class Holder(nn.Module):
         for module, name, before in reversed(self.overrides):
             settings = vars(module)
             # accelerate wraps the forward that it finds, and its wrapper must stay.
-            if is_ours(settings.get("_old_forward")):
-                settings["_old_forward"] = types.MethodType(type(module).forward, module)
-            if name != "forward" or "_old_forward" not in settings:
+            if is_ours(settings.get(WRAPPED_FORWARD)):
+                settings[WRAPPED_FORWARD] = types.MethodType(type(module).forward, module)
+            if name != "forward" or WRAPPED_FORWARD not in settings:
                 settings.pop(name, None)
                 settings.update(before)
         for hook in self.hooks:
@@ -127,7 +129,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = child_table(model).get(COMPILED_MODULE)
     return model if inner is None else unwrap(inner)
 
 
@@ -135,7 +137,7 @@ def find_holders(model: nn.Module) -> dict[str, tuple[nn.Module, Holder]]:
     """Each module that `apply` was given, and its holder, by its path."""
     found = {}
     for path, module in unwrap(model).named_modules():
-        holder = vars(module).get(HOLDER) or module._modules.get(HOLDER)
+        holder = vars(module).get(HOLDER) or child_table(module).get(HOLDER)
         if isinstance(holder, Holder) and (HOLDER in vars(module) or not holder.host_path):
             found[path] = module, holder
     return found

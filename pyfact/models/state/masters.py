@@ -10,8 +10,17 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...compat.modules import (
+    CALL,
+    CONVERT,
+    buffer_table,
+    call_as_written,
+    child_table,
+    convert_as_written,
+    parameter_table,
+)
+from ...compat.trees import tree_leaves, tree_map_only
 from ...nn.factors import keeping_fp32
 from ...numerics import HALVES
 from ..discovery.family import module_at
@@ -34,29 +43,29 @@ class _Owner:
 
     @property
     def tensors(self) -> list[Tensor]:
-        members = self.module._parameters | self.module._buffers
+        members = parameter_table(self.module) | buffer_table(self.module)
         return [tensor for name in self.names if (tensor := members.get(name)) is not None]
 
     def convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Stands in for `_apply`, through which every cast and move goes."""
         self.dtype = function(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
         self.wrap_call()
-        return type(self.module)._apply(self.module, keeping_fp32(function, self.tensors), recurse)
+        return convert_as_written(self.module, keeping_fp32(function, self.tensors), recurse)
 
     @property
     def is_layer(self) -> bool:
-        return not self.module._modules or isinstance(self.module, nn.MultiheadAttention)
+        return not child_table(self.module) or isinstance(self.module, nn.MultiheadAttention)
 
     def wrap_call(self) -> None:
         """Around the whole call, since transformers and accelerate put their own `forward` on a module at will."""
         if self.dtype in HALVES:
-            vars(self.module)["_call_impl"] = self.call
+            vars(self.module)[CALL] = self.call
         else:
-            vars(self.module).pop("_call_impl", None)
+            vars(self.module).pop(CALL, None)
 
     def call(self, *args: object, **kwargs: object) -> object:
         def forward() -> object:
-            return nn.Module._call_impl(self.module, *args, **kwargs)
+            return call_as_written(self.module, *args, **kwargs)
 
         inner = forward if self.is_layer else functools.partial(_on_rounded_copies, self, forward)
         if not (self.is_layer or self.reads_a_child):
@@ -64,13 +73,13 @@ class _Owner:
         return _under_autocast(self, inner, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
 
     def release(self) -> None:
-        for name in ("_apply", "_call_impl"):
+        for name in (CONVERT, CALL):
             vars(self.module).pop(name, None)
 
 
 def half_dtype_of(module: nn.Module) -> torch.dtype | None:
     """For a module that has master tensors in a half-precision model: the dtype that it computes in."""
-    owner = getattr(vars(module).get("_call_impl"), "__self__", None)
+    owner = getattr(vars(module).get(CALL), "__self__", None)
     return owner.dtype if isinstance(owner, _Owner) else None
 
 
@@ -93,10 +102,10 @@ def _under_autocast(owner: _Owner, forward: Callable[[], object], given: list[Te
 def _on_rounded_copies(owner: _Owner, forward: Callable[[], object]) -> object:
     """An instance's own attribute is found before its parameter of that name."""
     settings = owner.module.__dict__
-    names = [name for name in sorted(owner.names) if name in owner.module._parameters]
+    names = [name for name in sorted(owner.names) if name in parameter_table(owner.module)]
     owner.running += 1
     for name in names:
-        settings[name] = owner.module._parameters[name].to(owner.dtype)  # type: ignore[union-attr]
+        settings[name] = parameter_table(owner.module)[name].to(owner.dtype)  # type: ignore[union-attr]
     try:
         return forward()
     finally:
@@ -107,7 +116,7 @@ def _on_rounded_copies(owner: _Owner, forward: Callable[[], object]) -> object:
 
 def _vectors(module: nn.Module) -> list[str]:
     """A norm takes its gain, offset and statistics in one dtype."""
-    members = module._parameters | module._buffers
+    members = parameter_table(module) | buffer_table(module)
     return [name for name, t in members.items() if t is not None and t.is_floating_point() and t.dim() < 2]
 
 
@@ -125,7 +134,7 @@ class Masters:
 
     def survey(self, model: nn.Module) -> None:
         """Notes the modules that have parameters, so that the look before each forward pass is short."""
-        self.with_parameters = [module for _, module in own_modules(model) if module._parameters]
+        self.with_parameters = [module for _, module in own_modules(model) if parameter_table(module)]
 
     def unheld(self, model: nn.Module) -> list[nn.Parameter]:
         """The parameters that should be masters and are not."""
@@ -133,9 +142,9 @@ class Masters:
         for path, owner in self.owners.items():  # a resize builds a new output layer, in the dtype of the old weight
             module = module_at(model, path) if path else model
             if module is not None and module is not owner.module and module not in self.held:
-                found += [p for name, p in module._parameters.items() if p is not None and name in owner.names]
+                found += [p for name, p in parameter_table(module).items() if p is not None and name in owner.names]
         for module in self.with_parameters:
-            for parameter in module._parameters.values():
+            for parameter in parameter_table(module).values():
                 if parameter is None or not parameter.requires_grad or type(parameter) is not nn.Parameter:
                     continue
                 if parameter not in self.held.get(module, ()):
@@ -147,7 +156,7 @@ class Masters:
         owner = next((owner for owner in self.owners.values() if owner.module is module), None)
         if owner is None:
             owner = _Owner(module, dtype, is_root=module is model)
-            vars(module)["_apply"] = owner.convert
+            vars(module)[CONVERT] = owner.convert
             owner.wrap_call()
         self.owners[path] = owner
         return owner
@@ -158,7 +167,7 @@ class Masters:
         homes = [
             (path, name, parameter)
             for path, module in own_modules(model)
-            for name, parameter in module._parameters.items()
+            for name, parameter in parameter_table(module).items()
             if parameter is not None and parameter in wanted
         ]
         dtypes = {parameter: parameter.dtype for _, _, parameter in homes}

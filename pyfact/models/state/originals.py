@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...compat.modules import buffer_table, child_table, parameter_table
 from ..discovery.family import Block
 from . import heads as head_tools
 from .fingerprint import Fingerprint
@@ -118,7 +119,7 @@ class Originals:
                 if path in self.buffers and (path in changed or getattr(owner, "track_running_stats", False)):
                     if is_resized and self.vocabulary in buffer.shape:
                         _grow(self.buffers[path], buffer)
-                    owner._buffers[name] = self.buffers[path].to(buffer, copy=True)
+                    buffer_table(owner)[name] = self.buffers[path].to(buffer, copy=True)
 
     def _swap(self, model: nn.Module) -> None:
         with records_following(model):
@@ -130,7 +131,9 @@ class Originals:
     @contextmanager
     def in_place(self, model: nn.Module, masters: Masters) -> Iterator[None]:
         """The model with its originals, and afterwards with the very modules and tensors that it had."""
-        tables: list[dict] = [t for _, m in own_modules(model) for t in (m._modules, m._parameters, m._buffers) if t]
+        tables: list[dict] = [
+            t for _, m in own_modules(model) for t in (child_table(m), parameter_table(m), buffer_table(m)) if t
+        ]
         before = [Seat(table, name, member) for table in tables for name, member in table.items()]
         outer = self.resting
         try:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ...compat.modules import child_table
 from ..discovery.family import Block, module_at
 
 _STACKS = (nn.ModuleList, nn.Sequential)
@@ -30,7 +31,7 @@ class Placement(NamedTuple):
 
 
 def _depth(stack: nn.Module) -> int:
-    return len(stack._modules.keys() - {"pyfact"})
+    return len(child_table(stack).keys() - {"pyfact"})
 
 
 def depths_of(blocks: Sequence[Block]) -> dict[str, int]:

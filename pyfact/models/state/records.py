@@ -5,15 +5,16 @@ from contextlib import contextmanager, suppress
 
 from torch import Tensor, nn
 
+from ...compat.modules import Convolution, parameter_table
 from ..discovery.source import names_in_forward
 from .tensors import own_modules
 
-_SIZES = ((nn.Linear, "out_features"), (nn.Embedding, "num_embeddings"), (nn.modules.conv._ConvNd, "out_channels"))
+_SIZES = ((nn.Linear, "out_features"), (nn.Embedding, "num_embeddings"), (Convolution, "out_channels"))
 
 
 def _table(model: nn.Module, getter: str) -> Tensor | None:
     with suppress(NotImplementedError, AttributeError, TypeError):  # it has none
-        return getattr(model, getter)()._parameters.get("weight")
+        return parameter_table(getattr(model, getter)()).get("weight")
     return None
 
 
@@ -27,7 +28,7 @@ def vocabulary_of(model: nn.Module) -> int | None:
 
 
 def _sizes(model: nn.Module) -> dict[nn.Module, int]:
-    weights = {module: module._parameters.get("weight") for _, module in own_modules(model)}
+    weights = {module: parameter_table(module).get("weight") for _, module in own_modules(model)}
     return {module: len(weight) for module, weight in weights.items() if weight is not None and weight.dim() > 1}
 
 

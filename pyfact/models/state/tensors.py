@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from ...compat.modules import buffer_table, child_table, parameter_table, unsaved_buffers
 from ...nn.frozen import is_linear
 
 HOLDER = "pyfact"  # the name of the module that owns an adapter's tensors
@@ -21,7 +22,7 @@ def is_within(path: str, outer: str) -> bool:
 def own_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Under every path that they have."""
     yield prefix, model
-    for name, child in model._modules.items():
+    for name, child in child_table(model).items():
         if child is not None and name != HOLDER:
             yield from own_modules(child, joined(prefix, name))
 
@@ -31,7 +32,7 @@ def parameters_by_path(model: nn.Module) -> dict[str, nn.Parameter]:
     return {
         joined(path, name): parameter
         for path, module in own_modules(model)
-        for name, parameter in module._parameters.items()
+        for name, parameter in parameter_table(module).items()
         if parameter is not None
     }
 
@@ -41,8 +42,8 @@ def buffers_by_path(model: nn.Module) -> dict[str, Tensor]:
     return {
         joined(path, name): buffer
         for path, module in own_modules(model)
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        for name, buffer in buffer_table(module).items()
+        if buffer is not None and name not in unsaved_buffers(module)
         if not (buffer.is_meta or is_linear(module))
     }
 

@@ -5,12 +5,12 @@ import torch
 from ..notes import flag
 from ..results.printer import Printer
 from ..tasks import served, task_type
-from ..tasks.task import Request
+from ..tasks.task import Inquiry
 from ..tasks.trained import Trained
 
 
 @torch.no_grad()
-def predict(trained: Trained, request: Request, style: str) -> int:
+def predict(trained: Trained, request: Inquiry, style: str) -> int:
     """Returns the number of failures."""
     form = task_type(trained).prediction
     given = [name for name, value in vars(request).items() if value and name != "paths"]

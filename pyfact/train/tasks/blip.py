@@ -25,7 +25,7 @@ from ..results.printer import Cell, Printer
 from ..settings import Settings
 from .feed import Batch
 from .on_media import MediaFeed, MediaTask
-from .task import Request
+from .task import Inquiry
 from .trained import Trained
 
 
@@ -118,7 +118,7 @@ class BlipTask(MediaTask[Row]):
         """For each text about one clip: what `predict` prints, and the frame weights."""
         raise NotImplementedError
 
-    def read(self, request: Request, texts: Sequence[str], printer: Printer) -> None:
+    def read(self, request: Inquiry, texts: Sequence[str], printer: Printer) -> None:
         for text in texts:
             self._check_length(text, "")
         tokens = send_to_device(self.feed.tokenize(texts), self.model.device)

@@ -27,7 +27,7 @@ from .classes import check_known, classes_of, gaps, note_slips
 from .feed import Batch
 from .on_media import MediaFeed, MediaTask
 from .runner import groups_of
-from .task import OnnxGraph, PredictionForm, Request
+from .task import Inquiry, OnnxGraph, PredictionForm
 from .trained import Trained
 
 DIGIT_PATCHES = 4  # the digits are 8 pixels wide, so more patches add little but time
@@ -168,7 +168,7 @@ class PictureTask(MediaTask[Example]):
             rows: list[Sequence[Cell]] = [(file, *pair) for pair in ranked.items()]
             printer.result(record, rows or [(file, "", "")])
 
-    def predict(self, request: Request, printer: Printer) -> None:
+    def predict(self, request: Inquiry, printer: Printer) -> None:
         for files in groups_of(list(_files(request.paths, printer)), PREDICTED_AT_ONCE):
             pictures = []
             for file, pixels in zip(files, in_threads(self.feed.decoded.attempt, files), strict=True):

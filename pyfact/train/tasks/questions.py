@@ -16,7 +16,7 @@ from ..settings import Settings
 from .blip import BlipTask, ClipFeed, Row
 from .feed import Batch
 from .runner import Runner
-from .task import PredictionForm, Request
+from .task import Inquiry, PredictionForm
 from .trained import Trained
 
 USUAL_ANSWER_TOKENS = 16
@@ -84,7 +84,7 @@ class Questions(BlipTask):
     def readings(self, clip: Tensor, tokens: Batch) -> list[tuple[Cell, list[float]]]:
         return list(self.answer({"pixel_values": clip.expand(len(tokens["input_ids"]), *clip.shape[1:]), **tokens}))
 
-    def predict(self, request: Request, printer: Printer) -> None:
+    def predict(self, request: Inquiry, printer: Printer) -> None:
         self.read(request, request.question, printer)
 
     def evaluate(self, runner: Runner[Row], examples: Sequence[Row]) -> Evaluation:

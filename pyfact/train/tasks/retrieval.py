@@ -14,7 +14,7 @@ from ..results.scores import Evaluation, against_chance
 from .blip import BlipTask, ClipFeed, Row
 from .feed import Batch
 from .runner import Runner
-from .task import Criterion, PredictionForm, Request
+from .task import Criterion, Inquiry, PredictionForm
 
 CONTRASTIVE_TEMPERATURE = 0.07
 CAPTIONS_AT_ONCE = 128
@@ -164,5 +164,5 @@ class Retrieval(BlipTask):
         probabilities, weights = self.match({"pixel_values": clip}, tokens)
         return list(zip(probabilities.tolist(), weights.tolist(), strict=True))
 
-    def predict(self, request: Request, printer: Printer) -> None:
+    def predict(self, request: Inquiry, printer: Printer) -> None:
         self.read(request, request.caption, printer)

@@ -30,7 +30,7 @@ class Criterion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class Inquiry:
     """What `predict` is given. All but the paths are options of the command."""
 
     paths: Sequence[Path]
@@ -128,7 +128,7 @@ class Task(nn.Module, Generic[Item]):
         """The evaluation outside training: in fp32, as `predict` runs."""
         return self.evaluate(Runner(make_accelerator(), self, self.feed, batch_size), examples)
 
-    def predict(self, request: Request, printer: Printer) -> None:
+    def predict(self, request: Inquiry, printer: Printer) -> None:
         raise NotImplementedError
 
     def trial_output(self) -> Tensor:

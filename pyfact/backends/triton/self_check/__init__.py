@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ....calls import Work
+from ....compat.trees import tree_map_only
 from ....kernels.launch import Launch, route
 from ....kernels.primitives import INTERPRETED
 from ....kernels.variants import Unchecked, variant_of

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import triton
 from torch import Tensor
-from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from .... import backends
 from ....calls import Work
+from ....compat.triton import get_cache_invalidating_env_vars
 from ....kernels import tuning
 from ....kernels.primitives import INTERPRETED
 from ....kernels.variants import Unchecked, Variant

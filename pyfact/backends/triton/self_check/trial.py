@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ....compat.dispatch import OpOverload, TorchDispatchMode, without_modes
 from ....kernels.launch import Launch, sending_to
 from ....kernels.primitives import dot_precision
 from ....kernels.variants import Variant, variant_of
@@ -79,7 +78,7 @@ def _flaw(results: Sequence[_Result], tolerance: float) -> str | None:
 @contextmanager
 def _apart(device: torch.device) -> Iterator[None]:
     """Out of sight of autograd, autocast and the caller's dispatch modes."""
-    with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with without_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
@@ -130,7 +129,7 @@ class _Trial:
 
     def results(self, drawn: list[object]) -> list[_Result]:
         def send(launch: Launch) -> None:
-            with _disable_current_modes():  # Triton's interpreter runs torch ops of its own
+            with without_modes():  # Triton's interpreter runs torch ops of its own
                 launch.run()
 
         # First, since it refuses operands that do not fit together, and a kernel would read past their ends.
