@@ -49,7 +49,7 @@ class Steps(NamedTuple):
 
 
 class DownRecord(NamedTuple):
-    """csrc/kernels.h and kernels/gathered.py read records field for field. A factor is its offset, or 0 for none."""
+    """csrc/ops/gathered.h and kernels/gathered.py read it field for field. A factor is its offset, or 0 for none."""
 
     start: int
     span: int

@@ -96,7 +96,7 @@ def test_gradient_checkpointing(name, config, reentrant):
     if hasattr(model, "gradient_checkpointing_enable"):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     else:
-        for block in pyfact.models.family.find_blocks(model):
+        for block in pyfact.models.discovery.family.find_blocks(model):
             block.module.forward = functools.partial(checkpoint, block.module.forward, use_reentrant=reentrant)
     actual = step(model)[1]
     assert all(grad is not None for grad in actual.values())

@@ -40,7 +40,7 @@ def test_a_block_on_triton_is_right_and_repeats(config, backend, deterministic):
     x, dy = torch.randn(2, BATCH, TOKENS, WIDTH, device=GPU).bfloat16()
 
     def results(model, backend):
-        block, hidden = pyfact.models.family.find_blocks(model)[0].module, x.to(model.dtype).requires_grad_()
+        block, hidden = pyfact.models.discovery.family.find_blocks(model)[0].module, x.to(model.dtype).requires_grad_()
         torch.manual_seed(1)
         with pyfact.use_backend(backend):
             y = block(hidden)

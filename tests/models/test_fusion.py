@@ -18,7 +18,7 @@ EVERY_MODEL = [(name, config) for name in zoo.BUILDERS for config in (FACT, ADAP
 
 
 def blocks_of(model):
-    return [block.module for block in pyfact.models.family.find_blocks(model)]
+    return [block.module for block in pyfact.models.discovery.family.find_blocks(model)]
 
 
 def reasons(model, call=zoo.run):
@@ -226,7 +226,7 @@ def test_a_layout_that_misdescribes_its_block_is_not_trusted(own_families):
             return super().forward(x) / 2
 
     Halving.forward.__code__ = Halving.forward.__code__.replace(co_qualname=f"{Halving.__qualname__}.forward")
-    known = pyfact.models.known.TIMM_VIT
+    known = pyfact.models.discovery.known.TIMM_VIT
     pyfact.register_family(pyfact.Family("halving", Halving, known.linears, layout=known.layout))
     model = zoo.randomize(pyfact.apply(zoo.timm_vit(block_fn=Halving), FACT))
     assert reasons(model) == ["its forward does not compute what its layout describes"] * 2

@@ -37,7 +37,7 @@ def test_starts_as_the_original_and_can_be_switched_off(name):
 @pytest.mark.parametrize("name", ["vit", "dinov2", "timm_vit_scaled", "torchvision_vit", "bert"])
 def test_on_one_encoder_it_is_the_classic_adapter(name):
     model, plain = zoo.adapted(name, UniAdapterConfig(4)), zoo.build(name)
-    for block in pyfact.models.family.find_blocks(plain):
+    for block in pyfact.models.discovery.family.find_blocks(plain):
         tap, seen = "intermediate" if name == "bert" else block.family.layout.norm2, []
         block.module.get_submodule(tap).register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))
         block.module.register_forward_hook(

@@ -58,7 +58,7 @@ def test_nor_under_the_compiler(name, launched, tmp_path):
         return graph
 
     model = with_hub_kernels(name, FACT, tmp_path)
-    block = pyfact.models.family.find_blocks(model)[0].module
+    block = pyfact.models.discovery.family.find_blocks(model)[0].module
     block.compile(backend=note, fullgraph=True)
     models.step(name, model)
     assert "pyfact.forward" in graphs[0] and "gelu(" not in graphs[0] and "rsqrt" not in graphs[0]
