@@ -31,6 +31,9 @@ def pytest_itemcollected(item):
     quick = [describes(mark) for mark in item.iter_markers("slow_unless")]
     if any(map(describes, item.iter_markers("slow_if"))) or (quick and not any(quick)):
         item.add_marker(pytest.mark.slow)
+    # A block of ViT-B's width takes seconds in the interpreter, so the default strategy stands for the others.
+    if item.path.name == "test_production.py" and "triton:" in item.name:
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

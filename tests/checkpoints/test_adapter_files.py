@@ -23,6 +23,9 @@ def snapshot(model):
     return tensors, modules, model.config.id2label
 
 
+@pytest.mark.slow_if(
+    name=["deit", "dinov2_swiglu", "siglip", "roberta", "blip_captioning", "timm_vit_scaled", "timm_swin"]
+)
 @pytest.mark.parametrize(
     "name, config",
     [

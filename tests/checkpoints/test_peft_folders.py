@@ -25,6 +25,7 @@ def save_peft(base, folder, **options):
         model.save_pretrained(folder)
 
 
+@pytest.mark.slow_if(name=["gpt_neox", "t5", "whisper", "llava", "sam", "segformer"])
 @pytest.mark.parametrize(
     "name, options",
     [

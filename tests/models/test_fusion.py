@@ -63,7 +63,7 @@ def test_on_the_other_back_ends(name, config, backend):
     assert_as_unfused(zoo.adapted(name, config).train().to(device_for(backend)), backend=backend)
 
 
-@pytest.mark.slow_unless(name=["vit"])
+@pytest.mark.slow_unless(name=["vit"], config=[ADAPTER])
 @pytest.mark.parametrize(
     "name, config", [*((name, FACT) for name in zoo.BUILDERS), *((name, ADAPTER) for name in ("vit", "clip", "bert"))]
 )

@@ -31,6 +31,7 @@ def runs_in(data):
     return json.loads((data / "runs.json").read_bytes())["runs"]
 
 
+@pytest.mark.slow
 def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
     calls, make_task = [], images.Classification
 
