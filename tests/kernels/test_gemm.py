@@ -31,6 +31,7 @@ def product(backend, a, b, dtype, out_dtype=None):
 @pytest.mark.parametrize("backend", CPU_LEVELS[:-1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow_if(shape=["several passes", "several chunks", "several panels"], dtype=[torch.float16])
 def test_every_layout(shape, dtype, backend, threads):
     """The operands are exact in `dtype` and the output is fp32, so only the sums round, and they are in fp32."""
     rows, inner, columns = SHAPES[shape]

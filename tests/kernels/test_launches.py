@@ -72,6 +72,7 @@ def test_triton_follows_torchs_matmul_precision():
 
 
 @pytest.mark.skipif(GPU == "cuda", reason="it counts in Triton's interpreter")
+@pytest.mark.slow
 def test_a_vit_b_step_on_triton_stays_within_its_launches_and_bytes():
     from benchmarks import host, tally
 

@@ -28,6 +28,7 @@ def _no_recordings():
         ("bert", UniAdapterConfig(4), True),
     ],
 )
+@pytest.mark.slow
 def test_a_replayed_step_on_triton_equals_a_first_one(name, config, autocast, monkeypatch):
     def step(model):
         torch.manual_seed(0)
@@ -47,6 +48,7 @@ def test_a_replayed_step_on_triton_equals_a_first_one(name, config, autocast, mo
 
 
 @pytest.mark.parametrize("backend", ["triton:cublas", "triton:fused"])
+@pytest.mark.slow_if(backend=["triton:fused"])
 def test_a_replay_follows_strides_and_offsets(backend):
     def transposed(tensor):
         return tensor.mT.contiguous().mT if tensor.dim() == 2 else tensor

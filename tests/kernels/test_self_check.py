@@ -129,6 +129,7 @@ def test_a_call_with_an_unknown_activation_is_tried_at_its_own_size(monkeypatch,
 
 
 @pytest.mark.parametrize("kernel", ["project_kernel", "gradients_kernel", "sum_terms_kernel"])
+@pytest.mark.slow_unless(kernel=["gradients_kernel"])
 def test_auto_warns_and_the_very_call_is_right(kernel, spoil, auto_step, few_rows):
     spoil(kernel)
     with pytest.warns(UserWarning, match=f"reference back end on {DEVICE}.*{kernel} failed the self-check") as said:
@@ -139,6 +140,7 @@ def test_auto_warns_and_the_very_call_is_right(kernel, spoil, auto_step, few_row
 
 
 @pytest.mark.parametrize("backend", ["triton", "triton:fused"])
+@pytest.mark.slow_if(backend=["triton:fused"])
 def test_a_named_back_end_raises(backend, spoil, few_rows):
     spoil("gradients_kernel")
     for _ in range(2):
@@ -165,6 +167,7 @@ def test_a_compiled_function_comes_out_right(spoil, auto_step, few_rows):
 
 
 @pytest.mark.parametrize("kernel", ["shrink_kernel", "expand_kernel"])
+@pytest.mark.slow
 def test_a_call_that_writes_in_place_writes_once(kernel, spoil, monkeypatch):
     """With good kernels the call is made again after its check, and with a bad one the reference makes it."""
     monkeypatch.setattr(operands, "SIZES", (operands.Size(3, 3),))
@@ -190,6 +193,7 @@ def test_the_first_replay_is_compared_with_its_work(auto_step, monkeypatch, few_
             auto_step()
 
 
+@pytest.mark.slow
 def test_later_steps_launch_what_they_would_without_it(kernels_launched, monkeypatch, few_rows):
     def launches(counts):
         kernels_launched.clear()

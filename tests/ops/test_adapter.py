@@ -23,6 +23,7 @@ uniadapter = with_named_ups(ops.uniadapter)
         (((0,), 16, 4), True),
     ],
 )
+@pytest.mark.slow_if(backend=["triton"], activation=["relu"])
 def test_awkward_shapes(shape, residual, activation, backend):
     inputs = adapter_inputs(*shape, residual=residual == "tensor")
     options = {} if residual == "tensor" else {"residual": residual}
@@ -32,6 +33,8 @@ def test_awkward_shapes(shape, residual, activation, backend):
 @pytest.mark.parametrize("bottleneck", [128, 512])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS])
+@pytest.mark.slow_if(bottleneck=[512])
+@pytest.mark.slow_if(dtype=[torch.float16])
 def test_blip_shapes_on_cpu(backend, dtype, bottleneck, threads):
     inputs = adapter_inputs((130,), 768, bottleneck)
     compare(uniadapter, oracle.adapter, inputs, backend, dtype, scale=0.6, activation="gelu")
@@ -42,6 +45,7 @@ def test_blip_shapes_on_cpu(backend, dtype, bottleneck, threads):
     "backend, dtype",
     [("reference", torch.float32), ("cpp", torch.float32), ("triton", torch.float16), ("triton", torch.bfloat16)],
 )
+@pytest.mark.slow
 def test_blip_shapes(backend, dtype, bottleneck):
     compare(uniadapter, oracle.adapter, adapter_inputs((130,), 768, bottleneck), backend, dtype, scale=0.6)
 
@@ -49,6 +53,7 @@ def test_blip_shapes(backend, dtype, bottleneck):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bottleneck", [6, 70])
 @pytest.mark.parametrize("trained", ["x", "down", "up1", "down_bias", "up_bias", "residual"])
+@pytest.mark.slow_if(backend=["triton"], bottleneck=[70])
 def test_one_gradient_at_a_time(trained, bottleneck, backend):
     inputs = adapter_inputs((9,), 20, bottleneck, residual=True)
     compare(uniadapter, oracle.adapter, inputs, backend, frozen=set(inputs) - {trained})

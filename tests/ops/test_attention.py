@@ -52,6 +52,7 @@ def check(
 
 @EVERYWHERE
 @pytest.mark.parametrize("sizes", [(2, 3, 197, 197, 64), (3, 2, 50, 131, 21), (1, 1, 1, 2, 3), (1, 2, 5, 5, 80)])
+@pytest.mark.slow_if(sizes=[(2, 3, 197, 197, 64)], dtype=[torch.float32])
 def test_shapes(sizes, backend, dtype, threads):
     check(backend, dtype, *sizes)
 

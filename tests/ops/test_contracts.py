@@ -129,6 +129,7 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("op", ["tt_linear", "matrix_batch_linear", "tt_weight", "uniadapter", "pfa"])
+@pytest.mark.slow_unless(backend=["cpp"], op=["tt_linear", "uniadapter", "pfa"])
 def test_opcheck(op, backend):
     function, _, inputs = example(op)
     with Recorder() as recorder:
@@ -140,6 +141,7 @@ def test_opcheck(op, backend):
 
 @pytest.mark.parametrize("backend", ["cpp", "triton"])
 @pytest.mark.parametrize("op", ops.__all__)
+@pytest.mark.slow_unless(backend=["cpp"], op=["tt_linear", "matrix_batch_linear"])
 def test_fullgraph(op, backend):
     torch.compiler.reset()
     function, expected, inputs = example(op)
@@ -148,6 +150,7 @@ def test_fullgraph(op, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("op", ops.__all__)
+@pytest.mark.slow_if(backend=["triton"])
 def test_second_derivatives(op, backend):
     function, expected, inputs = example(op)
 
@@ -179,6 +182,7 @@ ARRANGEMENTS = {
 @pytest.mark.usefixtures("poisoned")
 @pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable", "triton:fused", "triton:cublas"])
 @pytest.mark.parametrize("op", ops.__all__)
+@pytest.mark.slow_unless(backend=["cpp"])
 def test_drawn_shapes_strides_dtypes_and_gradients(op, backend):
     on_triton = backend.startswith("triton")
 
@@ -227,6 +231,7 @@ def test_drawn_shapes_strides_dtypes_and_gradients(op, backend):
     check()
 
 
+@pytest.mark.slow
 def test_import_needs_no_triton_no_extension_and_no_extras():
     script = """
 import sys

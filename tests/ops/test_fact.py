@@ -29,6 +29,8 @@ def check(kind, inputs, backend, dtype=torch.float32, **options):
 @pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS, *STRATEGIES])
 @pytest.mark.parametrize("shape", AWKWARD)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_if(backend=STRATEGIES, kind=["tucker"])
+@pytest.mark.slow_if(backend=STRATEGIES, shape=list(AWKWARD)[1:])
 def test_awkward_shapes(kind, shape, backend):
     check(kind, fact_inputs(kind, *AWKWARD[shape]), backend, **DROP)
 
@@ -36,6 +38,7 @@ def test_awkward_shapes(kind, shape, backend):
 @pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS])
 @pytest.mark.parametrize("shape", [(768, 768), (2304, 768), (3072, 768), (768, 3072)])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_unless(backend=["cpp:library", "cpp:avx2"], kind=["tt"])
 def test_vit_b_shapes_on_cpu(kind, shape, backend):
     check(kind, fact_inputs(kind, (197,), *shape, 768, 16), backend, scale=0.7)
 
@@ -49,6 +52,7 @@ def test_vit_b_shapes_on_cpu(kind, shape, backend):
         ("matrix_batch", (768, 768), torch.float32),
     ],
 )
+@pytest.mark.slow
 def test_vit_b_shapes_on_triton(kind, shape, dtype, backend):
     rows = 1576 if torch.cuda.is_available() else 20
     check(kind, fact_inputs(kind, (rows,), *shape, 768, 16), backend, dtype, **DROP)
@@ -57,6 +61,7 @@ def test_vit_b_shapes_on_triton(kind, shape, dtype, backend):
 @pytest.mark.parametrize("backend", ["reference", *CPU_LEVELS, *STRATEGIES])
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind, fp32", [("tt", ()), ("tucker", ("u", "v", "core", "p")), ("matrix_batch", ("u", "v"))])
+@pytest.mark.slow_if(backend=STRATEGIES, kind=["tt", "matrix_batch"])
 def test_half_precision(kind, fp32, dtype, backend):
     check(kind, fact_inputs(kind, (150,), 96, 48, 48, 8), backend, dtype, fp32=fp32, **DROP)
 
@@ -73,6 +78,7 @@ def test_eager_twins(kind, training):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("trained", ["x", "weight", "u", "core", "v"])
+@pytest.mark.slow_if(backend=["triton"], trained=["x", "weight", "u"])
 def test_one_gradient_at_a_time(trained, backend):
     inputs = fact_inputs("tt", (9,), 40, 20, 20, 4, bias=False)
     check("tt", inputs, backend, frozen=set(inputs) - {trained}, **DROP)
@@ -84,6 +90,7 @@ def test_threads_share_the_rows(kind, backend, threads):
     check(kind, fact_inputs(kind, (503,), 200, 100, 100, 8), backend, **DROP)
 
 
+@pytest.mark.slow
 def test_long_sums_stay_in_fp32_on_triton():
     """Equal rows stall a bf16 sum at 256 terms."""
     rows = 100_000 if torch.cuda.is_available() else 16 * 64 * 6
@@ -105,6 +112,7 @@ def test_long_sums_stay_in_fp32_on_triton():
 )
 @pytest.mark.parametrize("shape", [(83, 50, 37, (3, 20, 7)), (9, 5, 16, 1), (384, 192, 192, 32)])
 @pytest.mark.parametrize("kind", ["tt", "tucker"])
+@pytest.mark.slow_if(backend=["triton"], shape=[(384, 192, 192, 32)])
 def test_dense_weight(kind, shape, backend, dtype):
     inputs = fact_inputs(kind, (), *shape, bias=False)
     del inputs["x"], inputs["bias"]

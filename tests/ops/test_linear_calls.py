@@ -105,24 +105,30 @@ def check(
 
 @EVERYWHERE
 @pytest.mark.parametrize("before", ["norm", "norm without bias", "rms", *ACTIVATIONS[1:]])
+@pytest.mark.slow_if(backend=["triton:fused", "triton:cublas"])
+@pytest.mark.slow_if(backend=["triton"], before=["norm without bias", "relu", "quick_gelu", "silu"])
 def test_prologues(before, backend, dtype):
     check(backend, dtype, before=before, residual=True)
 
 
 @EVERYWHERE
 @pytest.mark.parametrize("before", ["silu", "gelu"])
+@pytest.mark.slow_if(backend=["triton:fused", "triton:cublas"])
 def test_gates(before, backend, dtype):
     check(backend, dtype, before=before, gated=True)
 
 
 @EVERYWHERE
 @pytest.mark.parametrize("adapted", [(), (0,)])
+@pytest.mark.slow_if(backend=["triton:fused", "triton:cublas"])
 def test_the_epilogue(adapted, backend, dtype):
     check(backend, dtype, adapted=adapted, before="gelu", scaled=True, residual=True)
 
 
 @EVERYWHERE
 @pytest.mark.parametrize("adapted", [(0, 1, 2), (0, 2), (1,), ()])
+@pytest.mark.slow_if(backend=["triton:cublas", "triton"])
+@pytest.mark.slow_if(backend=["triton:fused"], adapted=[(0, 1, 2), (1,), ()])
 def test_weights_of_unequal_heights(adapted, backend, dtype):
     check(backend, dtype, heights=(74, 9, 45), adapted=adapted, before="norm")
 
@@ -133,6 +139,7 @@ def test_weights_of_unequal_heights(adapted, backend, dtype):
     "heights, adapted, before",
     [((83,), (0,), None), ((74, 9, 45), (0, 2), "norm"), ((40, 43), (), "gelu"), ((83,), (), None)],
 )
+@pytest.mark.slow_unless(dtype=[torch.float32], heights=[(74, 9, 45)])
 def test_both_ways_to_cublas_on_triton(heights, adapted, before, dtype, packs, monkeypatch, kernels_launched):
     replay.forget()
     monkeypatch.setattr(multiply, "packing_is_cheaper", lambda product: packs)
@@ -151,6 +158,7 @@ def test_both_ways_to_cublas_on_triton(heights, adapted, before, dtype, packs, m
         {"lead": (4, 4), "before": "silu", "gated": True, "scaled": True, "residual": True, "rank": 21},
     ],
 )
+@pytest.mark.slow_if(dtype=[torch.bfloat16])
 def test_few_rows_on_triton(options, dtype, kernels_launched):
     everything = "x", "weight", "bias", "residual", "u", "core", "v"
     check("triton", dtype, **options, dropout=False, frozen=everything)
@@ -159,6 +167,8 @@ def test_few_rows_on_triton(options, dtype, kernels_launched):
 
 @EVERYWHERE
 @pytest.mark.parametrize("out, width, rank", [(19, 83, 5), (90, 21, 3), (40, 33, 150)])
+@pytest.mark.slow_if(backend=["triton:fused", "triton:cublas"])
+@pytest.mark.slow_if(backend=["triton"], rank=[3, 150])
 def test_sides_with_blocks_of_their_own(out, width, rank, backend, dtype):
     def fused(x, weight, down, up, backend):
         adaptation = Adaptation((Update(down, (), up),), (Band(0, out),), 0.7)
@@ -205,6 +215,7 @@ def test_triton_sums_every_term_of_every_stack():
 @pytest.mark.parametrize("backend", ["reference", "cpp", "triton"])
 @pytest.mark.parametrize("before", ["norm", "gelu"])
 @pytest.mark.parametrize("frozen", [("x",), ("u",), ("x", "u", "core"), ("u", "core", "v", "weight", "bias")])
+@pytest.mark.slow_if(backend=["triton"], before=["gelu"])
 def test_some_gradients(frozen, before, backend):
     check(backend, torch.float32, before=before, rank=40, frozen=frozen)
 
@@ -250,6 +261,7 @@ def test_activations_far_from_zero(activation, backend):
     "backend, dtype",
     [("reference", torch.float32), ("cpp:library", torch.float32), ("cpp", torch.bfloat16), *ON_TRITON[:2]],
 )
+@pytest.mark.slow_if(backend=["triton:fused"])
 def test_several_updates_of_unequal_heights_and_ranks(backend, dtype):
     """LoRA on q and on v, with fewer heads for k and v, and a third update that has a block for each part of x."""
     heights = (40, 9, 17, 12)
@@ -283,6 +295,7 @@ def test_several_updates_of_unequal_heights_and_ranks(backend, dtype):
     [("reference", torch.float32), ("cpp:library", torch.float32), ("cpp", torch.bfloat16), *ON_TRITON[:2]],
 )
 @pytest.mark.parametrize("frozen", [(), ("x", "y", "down", "up")])
+@pytest.mark.slow_if(backend=["triton:fused"])
 def test_an_update_on_a_called_weights_product(frozen, backend, dtype):
     def fused(x, y, down, up, backend):
         adaptation = Adaptation((Update(down, (), up),), (Band(9, 30),), 0.7)

@@ -19,6 +19,7 @@ def ragged(batch, count):
 @pytest.mark.parametrize(
     "shape", [(2, 3, 5, 37), (2, 1, 4, 8), (3, 4, 1, 9), (2, 19, 3, 10, 300), (1, 4, 50, 768), (0, 2, 3, 4)]
 )
+@pytest.mark.slow_if(backend=["triton"], masked=[False])
 def test_shapes(shape, masked, normalize, backend):
     inputs = pfa_inputs(*shape)
     options = {"mask": ragged(*shape[:2]) if masked else None, "normalize": normalize, "temperature": 0.8}
@@ -27,6 +28,7 @@ def test_shapes(shape, masked, normalize, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow_if(backend=["triton"])
 def test_1024_frames(backend):
     frozen = ("frames",) if backend == "triton" and oracle.GPU == "cpu" else ()
     compare(
