@@ -12,7 +12,7 @@ from ..weights import Weight, called, decoded
 from . import several_updates
 from .gradients import Gradients
 from .neighbours import Prologue, Scaling, apply_prologue, apply_scaling, prologue_backward
-from .operands import T, as_rows, in_dtype, joined, plus, rows_in, side_by_side, working_dtype
+from .operands import Band, T, as_rows, in_dtype, joined, plus, rows_in, side_by_side, working_dtype
 from .slots import Slot
 from .step import Step
 from .updates import (
@@ -139,10 +139,22 @@ def finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
 
 class LinearTwin:
     codecs = frozenset({called.CODEC})  # the weights that it takes as they are stored
+    rows_at_once = 0
 
-    def linear_at_once(self, call: LinearCall[Tensor]) -> Tensor | None:
-        """The output of a lone adapted linear without gradients or dropout, if this back end has a way that is
-        quicker than a node. The call is as the layer got it, unchecked, and its residual may be overwritten."""
+    def linear_at_once(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        addend: Tensor | None,
+        updates: Sequence[Update[Tensor]],
+        shares: Sequence[Sequence[Band]],
+        scale: float,
+    ) -> Tensor | None:
+        """x weight^T + addend, with each update on its share of the bands, or None to leave that to a node.
+
+        It serves up to `rows_at_once` rows without gradients, such as a decoded token, for which even a record takes
+        too long. The operands are unchecked. Without a weight, the addend is a layer's output and may be overwritten.
+        """
         return None
 
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:

@@ -16,9 +16,9 @@ from ..executor import needs_plain_ops, run
 from ..formats import FORMATS
 from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
-from ..ops.factored import Strength, lone_call
-from ..weights import Weight, bitsandbytes, called, dense, torchao
-from ..weights.base import Kind
+from ..ops.factored import Strength, bands_of_each, lone_call
+from ..weights import Weight, bitsandbytes, called, torchao
+from ..weights.base import Kind, is_plain_tensor
 from .devices import brought_to
 from .factors import Factors, tensor_of
 
@@ -58,20 +58,20 @@ class Binding:
     switch: Switch = field(default_factory=Switch)
 
     def __post_init__(self) -> None:
+        self.adapted = [slot for slot in self.slots if slot is not None]
         self.own_bands = tuple(self.bands())
-
-    @property
-    def adapted(self) -> list[Factors]:
-        return [slot for slot in self.slots if slot is not None]
 
     @property
     def is_tapped(self) -> bool:
         return self.shared.is_tapped or self.adapted[0].is_tapped
 
+    def _roles(self, slots: Sequence[Factors]) -> list[dict[str, Tensor]]:
+        shared = self.shared.tensors()
+        return [{**shared, **slot.tensors()} for slot in slots]
+
     def updates(self, slots: Sequence[Factors], device: torch.device | None = None) -> list[Update[Tensor]]:
         """On the device that uses them, which is by default that of the slots."""
-        shared = self.shared.tensors()
-        roles = [{**shared, **slot.tensors()} for slot in slots]
+        roles = self._roles(slots)
         if device is None:
             device = list(roles[0].values())[-1].device
         for role in roles:
@@ -94,6 +94,8 @@ class Binding:
         """For a layer that is no more than its product with `stored`, which is [out, in]."""
         if not self.switch.on:
             return F.linear(x, stored, bias)
+        if is_plain_tensor(stored) and (y := self._at_once(x, stored, bias, training)) is not None:
+            return y
         weight = self._operand(None, stored, x)
         if not isinstance(weight, str):
             return self._adapted(x, weight, bias, training)
@@ -113,48 +115,57 @@ class Binding:
     ) -> Weight[Tensor] | str:
         if self.is_tapped:
             return TAPPED
-        if kind is None and dense.holds(stored):
+        if kind is None and is_plain_tensor(stored):
             return Weight(stored)
         if needs_plain_ops():
             return "it is being exported or transformed"
         return weights.operand(layer, stored, checks.autocast_dtype(x) or x.dtype, x.shape[:-1], kind)
 
+    def _at_once(self, x: Tensor, weight: Tensor | None, addend: Tensor | None, training: bool) -> Tensor | None:
+        """None unless the back end takes this call without a node. `explain` is told of the same back end by a node."""
+        if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
+            return None
+        backend = backends.load(backends.choose("linear", None, x.device, x.dtype))
+        is_few = x.dim() > 0 and 0 < x.numel() <= backend.rows_at_once * x.shape[-1]
+        if not is_few or routes.listener.routes is not None:
+            return None
+        updates = FORMATS[self.config.format].updates(self._roles(self.adapted))  # no factor is moved to a CPU
+        shares = bands_of_each(updates, self.own_bands)
+        return backend.linear_at_once(x, weight, addend, updates, shares, self.config.scale)
+
     def _adapted(
         self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, training: bool, product: Tensor | None = None
     ) -> Tensor:
         """x weight^T + bias, or a called weight's `product`, with the update."""
-        config = self.config
         frozen = weight.values if product is None else product
         assert frozen is not None
         updates = self.updates(self.adapted, frozen.device)
-        strength = self.strength(training)
-        dtype = (checks.autocast_dtype(x) or x.dtype) if product is None else product.dtype
-        is_inference = is_inference_on_cpu(x) and not strength.dropout and not needs_plain_ops()
-        if not is_inference:
-            self._check(x, weight, bias, updates[0])
-        backend = backends.choose(f"{config.format}_linear", None, x.device, dtype)
+        dtype = self._checked_dtype(x, weight, bias, updates[0]) if product is None else product.dtype
+        backend = backends.choose(f"{self.config.format}_linear", None, x.device, dtype)
         routes.on_backend(self, backend, "linear", weight.codec.name if weight.codec else None)
+        strength = self.strength(training)
         call = lone_call(
             x, weight, bias, updates, bands=self.own_bands, strength=strength, dtype=dtype, product=product
         )
-        if is_inference:
-            if (y := backends.load(backend).linear_at_once(call)) is not None:
-                return y
-            self._check(x, weight, bias, updates[0])
         return run(call, backend)[0]
 
-    def _check(self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, update: Update[Tensor]) -> None:
+    def _checked_dtype(
+        self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, update: Update[Tensor]
+    ) -> torch.dtype:
+        factors = {"the update": update.up}
         if weight.codec is None:
             assert weight.values is not None
-            check_layer(x, weight.values, bias, {"the update": update.up}, self.config.scale, self.config.dropout)
-        else:
-            checks.check_tensors(x=x, bias=bias, **{"the update": update.up})
-            checks.check_width(x, weight.shape[1], "weight")
+            return check_layer(x, weight.values, bias, factors, self.config.scale, self.config.dropout)
+        checks.check_tensors(x=x, bias=bias, **factors)
+        checks.check_width(x, weight.shape[1], "weight")
+        return checks.autocast_dtype(x) or x.dtype
 
     def _added(self, y: Tensor, x: Tensor, training: bool, reason: str) -> Tensor:
         """y, which is the frozen layer's fresh output for x, with the update. `reason` is why the layer was called."""
         routes.on_torch(self, reason)
         x = brought_to(y.device, x).to(y.dtype)  # a hook sees the input as it was before accelerate moved it
+        if (total := self._at_once(x, None, y, training)) is not None:  # the extension checks the sizes
+            return total
         weight = called.weight(sum(self.widths), x.shape[-1])
         if y.shape[:-1] != x.shape[:-1] or y.shape[-1] != weight.shape[0]:
             raise ValueError(f"an adapted linear of {weight.shape[0]} outputs gave {list(y.shape)} for {list(x.shape)}")

@@ -1,5 +1,6 @@
 """torchao and bitsandbytes, against a dense model that holds the same rounded weights."""
 
+import gc
 import weakref
 
 import pytest
@@ -168,6 +169,8 @@ def test_a_block_is_one_node_that_keeps_no_dequantised_weight(kind, backend, tmp
     alive = []
 
     def noting(weight, dtype):
+        if backend == "triton":
+            gc.collect()  # its interpreter leaves a launch's arguments in a cycle
         matrix = decode(weight, dtype)
         matrices.add(matrix.untyped_storage())
         alive.append(len(matrices))

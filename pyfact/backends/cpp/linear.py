@@ -15,8 +15,6 @@ from .extension import kernels, matrix, maybe
 from .gemm import Multiplier, Term, with_a_unit_stride
 from .neighbours import prologue_of, scaling_of
 
-FEW_ROWS = 32  # up to here, describing a call to the executor takes longer than fusing it saves
-
 
 class WideFactors(NamedTuple):
     down: Tensor
@@ -62,6 +60,8 @@ def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
 
 
 class CppLinear(Multiplier):
+    rows_at_once = 32  # up to here, describing a call to the executor takes longer than fusing it saves
+
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
         state = LinearState.allocate(call)
         factors = _in_fp32(call)
@@ -144,35 +144,36 @@ class CppLinear(Multiplier):
             )
         return LinearGrads(dx, *(None if grad is None else grad[None] for grad in (ddown, dcore, dup)))
 
-    def linear_at_once(self, call: LinearCall[Tensor]) -> Tensor | None:
-        """A decoded token or the like takes one C++ call for each update, of which the first may multiply too."""
-        x = call.x
-        adaptation = call.adaptation
-        (weight,) = call.weights
-        assert adaptation is not None
-        updates = adaptation.updates
-        out_width, in_width = weight.shape
-        is_few = x.dim() > 0 and x.shape[-1] == in_width and 0 < x.numel() <= FEW_ROWS * in_width
-        is_quantised = weight.codec is not None and weight.values is not None
-        if not is_few or is_quantised or updates[0].up.dtype != torch.float32:
+    def linear_at_once(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        addend: Tensor | None,
+        updates: Sequence[Update[Tensor]],
+        shares: Sequence[Sequence[Band]],
+        scale: float,
+    ) -> Tensor | None:
+        """One C++ call for each update. If there is only one, it may take the frozen product too."""
+        if updates[0].up.dtype != torch.float32:
             return None
         x = x.contiguous()
-        if weight.values is None:
-            assert call.residual is not None
-            y = call.residual.contiguous()
-        elif len(updates) == 1 and self._multiplies_few_rows(x, weight.values, call.dtype):
-            y = x.new_empty((*x.shape[:-1], out_width))
-            self.add_update(y, x, updates[0], adaptation.bands, adaptation.scale, weight.values, call.biases[0])
+        if weight is None:
+            assert addend is not None
+            y = addend.contiguous()
+        elif len(updates) == 1 and self._multiplies_few_rows(x, weight):
+            y = x.new_empty((*x.shape[:-1], weight.shape[0]))
+            self.add_update(y, x, updates[0], shares[0], scale, weight, addend)
             return y
         else:
-            y = F.linear(x, weight.values, call.biases[0])
-        for index, update in enumerate(updates):
-            bands = adaptation.bands if len(updates) == 1 else adaptation.bands[index : index + 1]
-            self.add_update(y, x, update, bands, adaptation.scale)
+            y = F.linear(x, weight, addend)
+        for update, share in zip(updates, shares, strict=True):
+            self.add_update(y, x, update, share, scale)
         return y
 
-    def _multiplies_few_rows(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
-        return x.dtype == weight.dtype == dtype and self.own_gemm[dtype] and self.own_gemm_on_few_rows
+    def _multiplies_few_rows(self, x: Tensor, weight: Tensor) -> bool:
+        dtype = x.dtype
+        is_usual = dtype == weight.dtype and x.shape[-1] == weight.shape[1] and not torch.is_autocast_enabled("cpu")
+        return is_usual and self.own_gemm[dtype] and self.own_gemm_on_few_rows
 
     def add_update(
         self,

@@ -81,7 +81,7 @@ class Checked:
     def __init__(self, backend: "Triton") -> None:
         self.backend = backend
         self.codecs = backend.codecs
-        self.linear_at_once = backend.linear_at_once  # it launches nothing
+        self.rows_at_once = backend.rows_at_once
 
     def __getattr__(self, method: str) -> Callable[..., object]:
         vars(self)[method] = call = functools.partial(self._call, method, writes_in_place(method))
