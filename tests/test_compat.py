@@ -58,6 +58,7 @@ BY_PATH = [
     "torch.utils.checkpoint._CheckpointFrame",
     "triton._C.libtriton.get_cache_invalidating_env_vars",
     "transformers.utils.output_capturing._active_collector",
+    "sys._getframe",
 ]
 
 OPS = [

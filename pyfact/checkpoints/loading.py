@@ -21,7 +21,7 @@ from . import format as adapter_format
 from . import peft_folder
 from .fitting import Backbone, Fitted
 from .locating import locator
-from .pretrained import join_saves
+from .pretrained import check_not_left_behind, join_saves
 from .stored import AdapterError, Readable, Stored
 
 
@@ -150,6 +150,8 @@ def read_any(source: str | os.PathLike[str]) -> Readable:
     """One of our folders or one of PEFT's, here or on the Hub."""
     ours, inside = adapter_format.DESCRIPTIONS
     locate, name = locator(source, (ours, peft_folder.DESCRIPTION, inside))
+    if name == inside:
+        check_not_left_behind(locate(name).parents[1])
     return peft_folder.read(locate) if name == peft_folder.DESCRIPTION else adapter_format.read(source)
 
 

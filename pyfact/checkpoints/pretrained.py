@@ -6,10 +6,11 @@ reader give the adapted model; where they cannot, `from_pretrained` refuses the 
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..compat import transformers as hf
@@ -18,12 +19,15 @@ from ..models.merging import merged_weight, why_not_mergeable
 from ..models.state.holder import Holder
 from ..models.state.tensors import HOLDER, is_cast_of, is_sharded, joined
 from ..nn.frozen import FrozenWeight, stored_weight, weight_of
+from ..wording import some
+from . import peft_folder
 from .format import DESCRIPTION, SUBFOLDER
 from .saving import save_adapter
+from .stored import AdapterError
 
 State = dict[str, Tensor]
 
-_MERGED = f"{HOLDER}.merged"  # marks such weights, and holds a few entries of the backbone's own
+_MARK = f"{HOLDER}.merged"  # a few entries of the backbone's own weights, or none if the update is not merged in
 _REFUSAL = "these weights lack their adapter, so load the backbone and call pyfact.load_adapter on this folder"
 
 
@@ -38,6 +42,7 @@ def _sample(holder: Holder) -> Tensor:
 
 def _fold(root: nn.Module, holder: Holder, module: nn.Module, state: State, prefix: str) -> bool:
     """Whether the update could be added to the weights in `state`. A weight that trains itself must stay apart."""
+    state[prefix + _MARK] = torch.empty(0)
     trained = holder.originals.covered(root)
     if why_not_mergeable(root, holder) or any(stored_weight(layer) in trained for layer in holder.bindings):
         return False
@@ -45,17 +50,28 @@ def _fold(root: nn.Module, holder: Holder, module: nn.Module, state: State, pref
     for index, (layer, binding) in enumerate(holder.bindings.items()):
         if keys.get(layer) in state:
             state[keys[layer]] = merged_weight(layer, binding, index).cpu()
-    if module is root:
-        state[prefix + _MERGED] = _sample(holder)
+    state[prefix + _MARK] = _sample(holder)
     return True
 
 
-def _save_beside(root: nn.Module, save: hf.Save) -> None:
+def _in_the_way(holder: Holder, folder: Path) -> str | None:
+    """What the folder holds that new weights would destroy, or that readers would add to them."""
+    sources = [file for checkpoint in holder.originals.provenance.checkpoints.values() for file in checkpoint.files]
+    if any(Path(file).parent.resolve() == folder.resolve() for file in sources):
+        return "the backbone that the adapter needs"
+    return "a PEFT adapter" if (folder / peft_folder.DESCRIPTION).exists() else None
+
+
+def _save_beside(root: nn.Module, holder: Holder, save: hf.Save) -> None:
     """Only one process saves a sharded model, so it cannot gather the adapter. The weights' file has all of it."""
+    obstacle = _in_the_way(holder, save.folder)
     if save.is_main_process and not is_sharded(root):
-        holds_one = (save.folder / DESCRIPTION).exists()  # which a load would find first
+        at_the_top = obstacle or (save.folder / DESCRIPTION).exists()  # where a load looks first
         outermost = save.model if any(module is root for module in save.model.modules()) else root
-        save_adapter(outermost, save.folder if holds_one else save.folder / SUBFOLDER)
+        save_adapter(outermost, save.folder if at_the_top else save.folder / SUBFOLDER)
+    if obstacle:
+        saved = "" if is_sharded(root) else "; the adapter is saved there, for pyfact.load_adapter"
+        raise ValueError(f"{save.folder} holds {obstacle}, so save the whole model in another folder{saved}")
 
 
 def _refuse_loading(save: hf.Save) -> None:
@@ -73,7 +89,7 @@ def _on_state_dict(root: nn.Module, holder: Holder, module: nn.Module, state: St
     if save is None or not (module is save.model or (module is root and root in set(save.model.modules()))):
         return
     if save.is_pretrained or not hasattr(save.model, "main_input_name"):
-        _save_beside(root, save)
+        _save_beside(root, holder, save)
     if save.is_pretrained and not _fold(root, holder, module, state, prefix):
         _refuse_loading(save)
 
@@ -88,7 +104,7 @@ def _save_pretrained(
     is_main_process = bool(args[0] if args else kwargs.get("is_main_process", True))
     save = hf.Save(model, Path(save_directory), True, is_main_process)
     state = dict(kwargs["state_dict"])
-    _save_beside(root, save)
+    _save_beside(root, holder, save)
     is_folded = _fold(root, holder, model, state, "")
     result = save_as_usual(**kwargs | {"state_dict": state})
     if not is_folded:
@@ -96,17 +112,57 @@ def _save_pretrained(
     return result
 
 
+def _named_modules(root: nn.Module, holder: Holder, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+    """A model around the adapted one has no hook of ours. Given a `state_dict` to save, it still walks its modules."""
+    path = args[1] if len(args) > 1 else ""
+    if path and not torch.compiler.is_compiling():
+        save = hf.save_under_way()
+        state = save.given_state if save is not None else None
+        if state is not None and not any(key.endswith(_MARK) for key in state):
+            prefix = f"{path}."
+            if any(key.startswith(f"{prefix}{HOLDER}.") for key in state):
+                state[prefix + _MARK] = torch.empty(0)  # saving the adapter walks the modules too
+                _on_state_dict(root, holder, root, state, prefix, None)
+    return type(root).named_modules(root, *args, **kwargs)
+
+
+def _why_not_resumable(root: nn.Module, state: State, prefix: str, merged: Sequence[str]) -> str | None:
+    own = root.state_dict(prefix=prefix, keep_vars=True)
+    if all(key in own for key in state if key.startswith(prefix)):
+        return None if all(key in state for key in merged) else "they are split into several files"
+    given = {id(own[key]) for key in state if key in own}
+    lacking = [key for key, tensor in own.items() if tensor.requires_grad and id(tensor) not in given]
+    return f"transformers saved {some(lacking)} under other names" if lacking else None
+
+
 def _on_loading(holder: Holder, root: nn.Module, state: State, prefix: str, *_: object) -> None:
-    """A Trainer that resumes must not get the update twice."""
-    sample = state.pop(prefix + _MERGED, None)
+    """A Trainer that resumes must get all that trained, and the update only once."""
+    sample = state.pop(prefix + _MARK, None)
     if sample is None:
         return
-    if not (holder.bindings and is_cast_of(_sample(holder), sample)):
+    merged = _weight_keys(root, holder, prefix) if len(sample) else {}
+    if len(sample) and not (holder.bindings and is_cast_of(_sample(holder), sample)):
         raise ValueError(
             "these weights hold their adapter's update, and this model is not the backbone that it was trained on: "
-            "load that backbone, apply the same config, and then resume"
+            "load that backbone, apply the same config, and then resume. If they are split into several files, "
+            "resume with pyfact.AdapterTrainer"
         )
-    state.update({key: stored_weight(layer) for layer, key in _weight_keys(root, holder, prefix).items()})
+    if reason := _why_not_resumable(root, state, prefix, list(merged.values())):
+        raise ValueError(
+            f"load_state_dict cannot restore these weights, since {reason}: on a fresh backbone, resume with "
+            "pyfact.AdapterTrainer, or call pyfact.load_adapter on their folder"
+        )
+    state.update({key: stored_weight(layer) for layer, key in merged.items()})
+
+
+def check_not_left_behind(folder: Path) -> None:
+    """A later save of a plain model replaces the weights, and leaves the adapter's subfolder."""
+    keys = hf.saved_keys(folder)
+    if keys and not any(HOLDER in key.split(".") for key in keys):
+        raise AdapterError(
+            f"the weights in {folder} were saved without the adapter beside them, which may be older; "
+            f"to load it anyway, give {folder / SUBFOLDER}"
+        )
 
 
 def join_saves(root: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None:
@@ -116,4 +172,5 @@ def join_saves(root: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None
         holder.hooks.append(module.register_state_dict_post_hook(functools.partial(_on_state_dict, root, holder)))
         if hasattr(module, "main_input_name"):
             holder.override(module, "save_pretrained", functools.partial(_save_pretrained, root, holder, module))
+    holder.override(root, "named_modules", functools.partial(_named_modules, root, holder))
     holder.hooks.append(root.register_load_state_dict_pre_hook(functools.partial(_on_loading, holder)))

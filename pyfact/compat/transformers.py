@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
@@ -85,6 +86,7 @@ class Save(NamedTuple):
     folder: Path
     is_pretrained: bool  # for `from_pretrained`; otherwise it is a Trainer's checkpoint of some other kind of model
     is_main_process: bool
+    given_state: dict[str, Tensor] | None = None  # what it is going to write, once it has that
 
 
 def _callers() -> Iterator[FrameType]:
@@ -101,11 +103,35 @@ def save_under_way() -> Save | None:
         if code.co_name == "save_pretrained" and "save_directory" in code.co_varnames:
             given = frame.f_locals
             if isinstance(given.get("self"), nn.Module):
-                return Save(given["self"], Path(given["save_directory"]), True, given.get("is_main_process", True))
+                folder = Path(given["save_directory"])
+                return Save(given["self"], folder, True, given.get("is_main_process", True), given.get("state_dict"))
         elif code.co_qualname == "Trainer._save":
             trainer = frame.f_locals["self"]
             return Save(trainer.model, Path(frame.f_locals["output_dir"]), False, trainer.args.should_save)
     return None
+
+
+def saved_keys(folder: Path) -> list[str]:
+    """Of the weights that `save_pretrained` has written there, if any."""
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return list(json.loads(index.read_bytes())["weight_map"])
+    if not (file := folder / "model.safetensors").is_file():
+        return []
+    with safe_open(file, "pt") as opened:
+        return list(opened.keys())
+
+
+def report_dtype(model: nn.Module, dtype: Callable[[], torch.dtype]) -> None:
+    """`model.dtype` is that of the first of its `parameters()`, and a property cannot be replaced on one instance."""
+    vars(model)["parameters"] = functools.partial(_parameters_after_a_sample, model, dtype)
+
+
+def _parameters_after_a_sample(
+    model: nn.Module, dtype: Callable[[], torch.dtype], recurse: bool = True
+) -> Iterator[Tensor]:
+    if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_qualname == "ModuleUtilsMixin.dtype":
+        return iter([torch.empty(0, dtype=dtype())])
+    return type(model).parameters(model, recurse)
 
 
 def refuse_from_pretrained(folder: Path, message: str) -> None:

@@ -127,7 +127,7 @@ class AdapterTrainer(Trainer):
         torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not Path(resume_from_checkpoint, adapter_format.DESCRIPTION).is_file():
+        if not any(Path(resume_from_checkpoint, name).is_file() for name in adapter_format.DESCRIPTIONS):
             super()._load_from_checkpoint(resume_from_checkpoint, model)  # a plain Trainer's, with the whole model
             return
         model = self.model if model is None else model

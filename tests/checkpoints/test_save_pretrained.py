@@ -13,7 +13,7 @@ from tests.oracle import assert_near
 TT = FacTConfig(rank=2)
 
 
-@pytest.mark.parametrize("part, brings_state", [("", False), ("", True), ("vit", False)])
+@pytest.mark.parametrize("part, brings_state", [("", False), ("", True), ("vit", False), ("vit", True)])
 def test_the_weights_hold_the_update(part, brings_state, tmp_path):
     model = zoo.build("vit")
     pyfact.apply(model.get_submodule(part), TT)

@@ -13,7 +13,7 @@ from ...weights import bitsandbytes
 from ..discovery.family import find_blocks
 from .fingerprint import fingerprint_of
 from .holder import Holder
-from .tensors import is_sharded, parameters_by_path
+from .tensors import HOLDER, is_sharded, parameters_by_path
 
 
 def notice_training(model: nn.Module, holder: Holder) -> None:
@@ -23,14 +23,16 @@ def notice_training(model: nn.Module, holder: Holder) -> None:
     holder.masters.survey(model)
     if (parameters := holder.masters.unheld(model)) and not is_sharded(model):
         new = {parameter for parameter in parameters if parameter.requires_grad} - holder.originals.covered(model)
-        holder.originals.keep(model, [path for path, p in parameters_by_path(model).items() if p in new])
-        holder.masters.hold(model, parameters)
+        with torch.inference_mode(False):  # or the new storage could never train
+            holder.originals.keep(model, [path for path, p in parameters_by_path(model).items() if p in new])
+            holder.masters.hold(model, parameters)
 
 
 @dataclass(eq=False)
 class _Guard:
     model: nn.Module
     holder: Holder
+    loads_own_state: bool = False  # the `state_dict` being loaded is of an adapted model
 
     def before_forward(self, model: nn.Module, args: object, kwargs: dict[str, object]) -> None:
         if kwargs.get("adapter_names") is not None:
@@ -54,10 +56,15 @@ class _Guard:
                 has_looked = True
             yield name, parameter
 
+    def before_loading(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        notice_training(model, self.holder)
+        self.loads_own_state = any(HOLDER in key.removeprefix(prefix).split(".") for key in state)
+
     def after_loading(self, model: nn.Module, _: object) -> None:
-        """Weights that come from a `state_dict` are a checkpoint's, and no change that the adapter must hold."""
+        """A `state_dict` is the backbone's checkpoint, unless it is an adapted model's and the backbone has another."""
         originals = self.holder.originals
-        if not is_sharded(model):
+        is_progress = self.loads_own_state and bool(originals.provenance.checkpoints)
+        if not (is_progress or is_sharded(model)):
             with originals.in_place(model, self.holder.masters):
                 originals.fingerprint = fingerprint_of(model, find_blocks(model))
 
@@ -112,6 +119,7 @@ def add_guards(model: nn.Module, holder: Holder) -> None:
     guard = _Guard(model, holder)
     holder.override(model, "named_parameters", guard.named_parameters)
     holder.hooks.append(model.register_forward_pre_hook(guard.before_forward, with_kwargs=True))
+    holder.hooks.append(model.register_load_state_dict_pre_hook(guard.before_loading))
     holder.hooks.append(model.register_load_state_dict_post_hook(guard.after_loading))
     holder.hooks.append(model.register_forward_hook(_reach_unread_blocks))
     for layer in bitsandbytes.repacking_layers(model):

@@ -109,8 +109,10 @@ def resized(name: str, head: Head, shapes: Mapping[str, Sequence[int]]) -> Head:
         return head
     rows, *rest = tensor_of(layer, "weight").shape
     if stored[0] != rows and list(stored[1:]) == rest and not name.endswith("pre_classifier"):
-        for key, old in list(layer.named_parameters(recurse=False)):
-            setattr(layer, key, nn.Parameter(old.new_empty(stored[0], *old.shape[1:])))
+        new = {old: nn.Parameter(old.new_empty(stored[0], *old.shape[1:])) for old in layer.parameters(recurse=False)}
+        for module in head.modules():  # a masked language model's head has its output layer's bias too
+            for key, old in list(module.named_parameters(recurse=False)):
+                setattr(module, key, new.get(old, old))
     return head
 
 

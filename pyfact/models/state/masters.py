@@ -20,14 +20,17 @@ from ...compat.modules import (
     convert_as_written,
     parameter_table,
 )
+from ...compat.transformers import report_dtype
 from ...compat.trees import tree_leaves, tree_map_only
 from ...nn.factors import keeping_fp32
 from ...numerics import HALVES
 from ..discovery.family import module_at
-from ..discovery.source import weights_read_by
+from ..discovery.source import ANY_CHILD, weights_read_by
 from .tensors import joined, own_modules
 
 Rounding = Callable[[Tensor, torch.dtype], Tensor]
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(eq=False)
@@ -45,6 +48,9 @@ class _Owner:
     def tensors(self) -> list[Tensor]:
         members = parameter_table(self.module) | buffer_table(self.module)
         return [tensor for name in self.names if (tensor := members.get(name)) is not None]
+
+    def get_dtype(self) -> torch.dtype:
+        return self.dtype
 
     def convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Stands in for `_apply`, through which every cast and move goes."""
@@ -120,11 +126,20 @@ def _vectors(module: nn.Module) -> list[str]:
     return [name for name, t in members.items() if t is not None and t.is_floating_point() and t.dim() < 2]
 
 
+def _reader_of(model: nn.Module, path: str) -> str | None:
+    """The path of the module that may compute with this one's weight itself."""
+    parent, _, child = path.rpartition(".")
+    while parent and type(model.get_submodule(parent)) in _CONTAINERS:
+        parent, child = parent.rpartition(".")[0], ANY_CHILD
+    return parent if child in weights_read_by(type(model.get_submodule(parent))) else None  # type: ignore[arg-type]
+
+
 class Masters:
     def __init__(self) -> None:
         self.owners: dict[str, _Owner] = {}  # by path
         self.with_parameters: list[nn.Module] = []
         self.held: dict[nn.Module, set[nn.Parameter]] = {}
+        self.reporting: set[nn.Module] = set()  # those that have been told their dtype
 
     def dtype_at(self, path: str, tensor: Tensor) -> torch.dtype:
         """What the tensor at this path would be in, if it did not train."""
@@ -182,9 +197,21 @@ class Masters:
                 if tensor.dtype in HALVES:
                     tensor.data = tensor.data.float()
                     tensor.grad = None if tensor.grad is None else tensor.grad.float()
-            parent, _, child = path.rpartition(".")
-            if child in weights_read_by(type(model.get_submodule(parent))):  # type: ignore[arg-type]
-                self._owner_at(model, parent, dtypes[parameter]).reads_a_child = True
+            if (reader := _reader_of(model, path)) is not None:
+                self._owner_at(model, reader, dtypes[parameter]).reads_a_child = True
+        self._report_dtypes(model)
+
+    def _report_dtypes(self, model: nn.Module) -> None:
+        """A model of transformers' whose first parameter is a master would take itself for an fp32 one."""
+        halves = [owner for owner in self.owners.values() if owner.dtype in HALVES]
+        owners = {tensor: owner for owner in halves for tensor in owner.tensors}
+        for _, module in own_modules(model) if owners else ():
+            if hasattr(module, "main_input_name"):
+                every = (p for _, member in own_modules(module) for p in parameter_table(member).values())
+                first = next((p for p in every if p is not None and p.is_floating_point()), None)
+                if first is not None and first in owners:
+                    report_dtype(module, owners[first].get_dtype)
+                    self.reporting.add(module)
 
     def release(self, rounding: Rounding = Tensor.to) -> None:
         """Gives each tensor the dtype that the model's other tensors have."""
@@ -195,5 +222,8 @@ class Masters:
                     tensor.data = rounding(tensor.data, owner.dtype)
         for owner in self.owners.values():
             owner.release()
+        for module in self.reporting:
+            vars(module).pop("parameters", None)
+        self.reporting = set()
         self.owners = {}
         self.held = {}
