@@ -46,7 +46,7 @@ TRITON = [
     Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
     Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", "kernels/test_launches", "many_terms"),
     Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
-    Bug(REPLAY, "self._add(self._constant(op._op) + self._arguments(args, kwargs))", "pass", REPLAYS, "strides"),
+    Bug(REPLAY, "self._add(self._constant(bare(op)) + self._arguments(args, kwargs))", "pass", REPLAYS, "strides"),
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
     Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
     Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),

@@ -28,6 +28,7 @@ def tables(tmp_path, monkeypatch):
     tuning.stored_table.cache_clear()
 
 
+@pytest.mark.slow
 def test_triton_takes_the_stored_winner(tables, kernels_launched):
     def tiles_used(rows, name="triton"):
         kernels_launched.clear()

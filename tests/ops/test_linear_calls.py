@@ -114,6 +114,7 @@ def test_prologues(before, backend, dtype):
 @EVERYWHERE
 @pytest.mark.parametrize("before", ["silu", "gelu"])
 @pytest.mark.slow_if(backend=["triton:fused", "triton:cublas"])
+@pytest.mark.slow_if(backend=["triton"], before=["gelu"])
 def test_gates(before, backend, dtype):
     check(backend, dtype, before=before, gated=True)
 
@@ -215,7 +216,7 @@ def test_triton_sums_every_term_of_every_stack():
 @pytest.mark.parametrize("backend", ["reference", "cpp", "triton"])
 @pytest.mark.parametrize("before", ["norm", "gelu"])
 @pytest.mark.parametrize("frozen", [("x",), ("u",), ("x", "u", "core"), ("u", "core", "v", "weight", "bias")])
-@pytest.mark.slow_if(backend=["triton"], before=["gelu"])
+@pytest.mark.slow_if(backend=["triton"])
 def test_some_gradients(frozen, before, backend):
     check(backend, torch.float32, before=before, rank=40, frozen=frozen)
 
