@@ -51,7 +51,7 @@ class AdapterTrainer(Trainer):
         arguments = with_trl.named_arguments(classes, args, kwargs)
         with_trl.check(classes, model, arguments)
         self._as_given = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
-        reference = with_trl.Reference()
+        reference = with_trl.ReferenceMaker()
         with reference.supplied(classes, model, arguments):
             super().__init__(model, **{name: value for name, value in arguments.items() if value is not None})
         self._reference = reference.snapshot
