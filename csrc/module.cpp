@@ -1,4 +1,4 @@
-// Python's view of the kernels. Its records are the named tuples of pyfact/backends/extension.py, field for field.
+// Python's view of the kernels. Its records are the named tuples of backends/cpp/extension.py, field for field.
 #include "bind/arguments.h"
 
 namespace pyfact::bind {

@@ -6,7 +6,7 @@
 
 namespace pyfact {
 
-// One adapter's steps at one site of a model, as pyfact/backends/bank.py writes them.
+// One adapter's steps at one site of a model, as pyfact/calls/bank.py writes them.
 // A factor is its offset among the adapter's values, or 0 for none.
 // t[:, slot:] = act(x[:, start:] weight^T + bias)
 struct DownRecord {
