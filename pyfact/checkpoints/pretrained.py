@@ -75,7 +75,7 @@ def _save_beside(root: nn.Module, holder: Holder, save: hf.Save) -> None:
 
 
 def _refuse_loading(save: hf.Save) -> None:
-    if not hasattr(save.model, "main_input_name"):
+    if not hf.is_transformers_model(save.model):
         raise ValueError(
             f"the adapter is saved in {save.folder}, for pyfact.load_adapter, but the weights of this "
             f"{type(save.model).__name__} cannot hold it, so save_pretrained stops here"
@@ -88,7 +88,7 @@ def _on_state_dict(root: nn.Module, holder: Holder, module: nn.Module, state: St
     save = hf.save_under_way()
     if save is None or not (module is save.model or (module is root and root in set(save.model.modules()))):
         return
-    if save.is_pretrained or not hasattr(save.model, "main_input_name"):
+    if save.is_pretrained or not hf.is_transformers_model(save.model):
         _save_beside(root, holder, save)
     if save.is_pretrained and not _fold(root, holder, module, state, prefix):
         _refuse_loading(save)
@@ -170,7 +170,7 @@ def join_saves(root: nn.Module, holder: Holder, blocks: Sequence[Block]) -> None
     savers = [module for module in above if hasattr(type(module), "save_pretrained")]
     for module in dict.fromkeys([root, *savers]):
         holder.hooks.append(module.register_state_dict_post_hook(functools.partial(_on_state_dict, root, holder)))
-        if hasattr(module, "main_input_name"):
+        if hf.is_transformers_model(module):
             holder.override(module, "save_pretrained", functools.partial(_save_pretrained, root, holder, module))
     holder.override(root, "named_modules", functools.partial(_named_modules, root, holder))
     holder.hooks.append(root.register_load_state_dict_pre_hook(functools.partial(_on_loading, holder)))

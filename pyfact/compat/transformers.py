@@ -37,6 +37,11 @@ def keep_to_one_gpu(arguments: Any) -> None:
     arguments._n_gpu = 1
 
 
+def is_transformers_model(module: nn.Module) -> bool:
+    """A `PreTrainedModel`, told without importing the library."""
+    return hasattr(module, "main_input_name")
+
+
 def was_loaded(parameter: Tensor) -> bool:
     """Whether `from_pretrained` took this very parameter from the checkpoint."""
     return getattr(parameter, "_is_hf_initialized", False)

@@ -10,7 +10,7 @@ from torch import nn
 from ...compat.modules import Convolution, child_table
 from ...nn.frozen import is_linear
 
-_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _ATTENTION_NAME = re.compile(r"att(n|ention)|^mha$|(^|_)att$", re.IGNORECASE)
 _ATTENTION_CLASS = re.compile(r"Att(n|ention)(\d|\dd|V\d|Cl|Module)?$")
 _HEAD_NAME = re.compile(r"(^|_)(heads?|classifier|predictor)$")
@@ -81,9 +81,9 @@ def _is_named_as_a_block(module: nn.Module) -> bool:
 
 def _candidate(name: str, module: nn.Module, parent: nn.Module) -> Likeness:
     """Outside a list, only a whole transformer block counts, or a plain MLP among its like."""
-    if isinstance(parent, _CONTAINERS):
+    if isinstance(parent, CONTAINERS):
         return _likeness(name, module)
-    if isinstance(module, _CONTAINERS) or not (_twins(module, parent) > 1 or _is_named_as_a_block(module)):
+    if isinstance(module, CONTAINERS) or not (_twins(module, parent) > 1 or _is_named_as_a_block(module)):
         return Likeness.NONE
     likeness = _likeness(name, module)
     return likeness if likeness == Likeness.ATTENTION_AND_MLP else min(likeness, Likeness.LINEARS)
@@ -93,7 +93,7 @@ def _is_stage(inner: Sequence[Found]) -> bool:
     """A stage of blocks whose MLP is convolutional may have a linear of its own, and is still no block."""
     return any(
         found.likeness == Likeness.ATTENTION
-        and isinstance(found.parent, _CONTAINERS)
+        and isinstance(found.parent, CONTAINERS)
         and _twins(found.module, found.parent) > 1
         and _is_named_as_a_block(found.module)
         for found in inner
@@ -108,7 +108,7 @@ def _as_attention(found: Found) -> Found:
 
 def _stands_alone(found: Found, among: Sequence[Found]) -> bool:
     """Outside a list, a lone block or two wrapped linears may well be parts of a larger block."""
-    if found.likeness == Likeness.KNOWN or isinstance(found.parent, _CONTAINERS):
+    if found.likeness == Likeness.KNOWN or isinstance(found.parent, CONTAINERS):
         return True
     return found.likeness > Likeness.LINEARS and len(among) > 1
 
@@ -121,7 +121,7 @@ def _search(module: nn.Module, prefix: str, known: Container[nn.Module]) -> list
             found.append(Found(path, child, Likeness.KNOWN, module))
         elif child_table(child) and not is_linear(child):
             inner = _search(child, f"{path}.", known)
-            if isinstance(child, _CONTAINERS) and is_attention(name, child):
+            if isinstance(child, CONTAINERS) and is_attention(name, child):
                 inner = [_as_attention(block) for block in inner]
             best = max((block.likeness for block in inner if _stands_alone(block, inner)), default=Likeness.NONE)
             most = max((block.likeness for block in inner), default=Likeness.NONE)

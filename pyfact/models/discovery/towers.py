@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ...compat.transformers import is_transformers_model
+
 _BY_WORD = {
     "vision": re.compile("vision|visual|image|video|pixel|patches|backbone"),
     "audio": re.compile("audio|speech|input_features|input_values"),
@@ -28,7 +30,7 @@ def tower_of(path: str, ancestors: Sequence[nn.Module], has_cross_attention: boo
     if has_cross_attention and "decoder" in path.lower():
         return "decoder"
     for name, ancestor in reversed(list(zip(["", *path.lower().split(".")], ancestors, strict=False))):
-        if hasattr(ancestor, "main_input_name"):
+        if is_transformers_model(ancestor):
             return _declared_modality(ancestor) or _modality(name.replace("backbone", "")) or "text"
         if type(ancestor).__module__.startswith(("timm.models", "torchvision.models")):
             return "vision"

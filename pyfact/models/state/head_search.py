@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from ...compat.modules import Convolution, child_table
+from ...compat.transformers import is_transformers_model
 from ...nn.frozen import is_linear
 from ..discovery.family import LIBRARIES, Block, is_library_model, package_of
 from .heads import head_at
@@ -42,7 +43,7 @@ def _of_a_transformers_model(model: nn.Module) -> Iterator[str]:
     if model.can_generate() and not re.search("CTC|DoubleHeads", kind):  # type: ignore[operator]
         return
     for name, child in model.named_children():
-        is_backbone = hasattr(child, "main_input_name") or name in ("backbone", model.base_model_prefix)
+        is_backbone = is_transformers_model(child) or name in ("backbone", model.base_model_prefix)
         if not is_backbone and (name not in _NEVER_HEADS or "CTC" in kind):
             yield name
     yield from (name for name, _ in model.named_parameters(recurse=False))
@@ -83,7 +84,7 @@ def _discovered(blocks: Sequence[Block]) -> Iterator[str]:
     in_library = [prefix for prefix, (module, _) in places.items() if is_library_model(module)]
     for prefix, (module, _) in places.items():
         is_users = package_of(module) not in LIBRARIES
-        if hasattr(module, "main_input_name") and not is_users:
+        if is_transformers_model(module) and not is_users:
             names = list(_of_a_transformers_model(module))
         elif not is_users:
             names = ["head", "heads", "head_dist", "classifier", "fc"] if hasattr(module, "num_classes") else []

@@ -14,6 +14,7 @@ from ...compat.modules import COMPILED_MODULE, child_table
 from ...config import Config
 from ...nn.binding import Binding
 from ..discovery.family import Block
+from ..discovery.structure import CONTAINERS
 from .heads import Head, heads_at
 from .masters import Masters
 from .originals import Originals
@@ -21,8 +22,6 @@ from .placement import Placement
 from .tensors import HOLDER
 
 Owned = TypeVar("Owned", bound=nn.Module)
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _Override(NamedTuple):
@@ -68,7 +67,7 @@ class Holder(nn.Module):
         """A list with a forward of its own, such as a `SentenceTransformer`, would take a child for one more stage."""
         if isinstance(model, nn.Sequential) and type(model).forward is not nn.Sequential.forward:
             steps = blocks[0].path.split(".")
-            depths = [depth for depth, own in enumerate(blocks[0].ancestors) if not isinstance(own, _CONTAINERS)]
+            depths = [depth for depth, own in enumerate(blocks[0].ancestors) if not isinstance(own, CONTAINERS)]
             self.host_path = ".".join(steps[: depths[0]]) if depths else ""
         model.get_submodule(self.host_path).add_module(HOLDER, self.train(model.training))
         if self.host_path:

@@ -20,17 +20,16 @@ from ...compat.modules import (
     convert_as_written,
     parameter_table,
 )
-from ...compat.transformers import report_dtype
+from ...compat.transformers import is_transformers_model, report_dtype
 from ...compat.trees import tree_leaves, tree_map_only
 from ...nn.factors import keeping_fp32
 from ...numerics import HALVES
 from ..discovery.family import module_at
 from ..discovery.source import ANY_CHILD, weights_read_by
+from ..discovery.structure import CONTAINERS
 from .tensors import joined, own_modules
 
 Rounding = Callable[[Tensor, torch.dtype], Tensor]
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(eq=False)
@@ -129,7 +128,7 @@ def _vectors(module: nn.Module) -> list[str]:
 def _reader_of(model: nn.Module, path: str) -> str | None:
     """The path of the module that may compute with this one's weight itself."""
     parent, _, child = path.rpartition(".")
-    while parent and type(model.get_submodule(parent)) in _CONTAINERS:
+    while parent and type(model.get_submodule(parent)) in CONTAINERS:
         parent, child = parent.rpartition(".")[0], ANY_CHILD
     return parent if child in weights_read_by(type(model.get_submodule(parent))) else None  # type: ignore[arg-type]
 
@@ -206,7 +205,7 @@ class Masters:
         halves = [owner for owner in self.owners.values() if owner.dtype in HALVES]
         owners = {tensor: owner for owner in halves for tensor in owner.tensors}
         for _, module in own_modules(model) if owners else ():
-            if hasattr(module, "main_input_name"):
+            if is_transformers_model(module):
                 every = (p for _, member in own_modules(module) for p in parameter_table(member).values())
                 first = next((p for p in every if p is not None and p.is_floating_point()), None)
                 if first is not None and first in owners:

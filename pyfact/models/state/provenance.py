@@ -20,7 +20,7 @@ def _pretrained_models(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost ones that transformers has loaded under a name."""
     found: dict[str, nn.Module] = {}
     for path, module in own_modules(model):
-        is_loaded = hasattr(module, "main_input_name") and getattr(module, "name_or_path", None)
+        is_loaded = hf.is_transformers_model(module) and getattr(module, "name_or_path", None)
         if is_loaded and not any(is_within(path, outer) for outer in found):
             found[path] = module
     return found

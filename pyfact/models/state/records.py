@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from torch import Tensor, nn
 
 from ...compat.modules import Convolution, parameter_table
+from ...compat.transformers import is_transformers_model
 from ..discovery.source import names_in_forward
 from .tensors import own_modules
 
@@ -36,7 +37,7 @@ def _embeddings(model: nn.Module) -> dict[nn.Module, tuple[int, bool]]:
     """For each of transformers' models: the length of its input table, and whether its output table is that."""
     found = {}
     for _, module in own_modules(model):
-        if hasattr(module, "main_input_name") and (inputs := _table(module, "get_input_embeddings")) is not None:
+        if is_transformers_model(module) and (inputs := _table(module, "get_input_embeddings")) is not None:
             found[module] = len(inputs), _table(module, "get_output_embeddings") is inputs
     return found
 
