@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..numerics import ceil_div, sum_dtype
-from ..weights import Weight, called, decoded
+from ..weights import Weight, called, decoded, rotated
 from . import several_updates
 from .gradients import Gradients
 from .neighbours import Prologue, Scaling, apply_prologue, apply_scaling, prologue_backward
-from .operands import Band, T, as_rows, in_dtype, joined, plus, rows_in, side_by_side, working_dtype
+from .operands import Band, T, as_rows, in_dtype, joined, plus, rows_in, side_by_side, summed, working_dtype
 from .slots import Slot
 from .step import Step
 from .updates import (
@@ -53,9 +53,12 @@ class LinearCall(NamedTuple, Generic[T]):
 def readable(call: LinearCall[Tensor], codecs: Collection[str], multiplies: bool = True) -> LinearCall[Tensor]:
     """The call for a back end with these codecs: other weights are dequantised, and several updates become one.
 
-    A pass that multiplies no weight gets unwritten matrices, of which only the shapes count.
+    It is given weights of one codec. A pass that multiplies none gets unwritten matrices, of which only the shapes
+    count.
     """
     if any([weight.codec is not None for weight in call.weights]):
+        if len({weight.codec and weight.codec.name for weight in call.weights}) > 1:
+            codecs = ()
         call = call._replace(weights=tuple([_readable(weight, call, codecs, multiplies) for weight in call.weights]))
     if call.adaptation is not None and len(call.adaptation.updates) > 1:
         update = several_updates.as_one(call.adaptation.updates, call.weights[0].shape[1])
@@ -128,8 +131,28 @@ def frozen_product(call: LinearCall[Tensor], dtype: torch.dtype) -> tuple[Tensor
     z = as_rows(z).to(dtype)
     if not call.matrices:
         return z, z.new_zeros((z.shape[0], call.weights[0].shape[0])), stats
-    layers = zip(call.matrices, call.biases, strict=True)
-    return z, joined([F.linear(z, weight.to(dtype), in_dtype(bias, dtype)) for weight, bias in layers]), stats
+    layers = zip(call.weights, call.biases, strict=True)
+    return z, joined([_linear(z, weight, in_dtype(bias, dtype)) for weight, bias in layers]), stats
+
+
+def _linear(z: Tensor, weight: Weight[Tensor], bias: Tensor | None) -> Tensor:
+    assert weight.values is not None
+    if rotated.is_rotated(weight):
+        return plus(rotated.product(z, weight), bias)
+    return F.linear(z, weight.values.to(z.dtype), bias)
+
+
+def _frozen_backward(call: LinearCall[Tensor], dy: Tensor) -> Tensor:
+    """dy weights. In int8, each weight's band of dy is rounded with row scales of its own."""
+    if not call.matrices:
+        return dy.new_zeros((dy.shape[0], call.weights[0].shape[1]))
+    bands = [band.of(dy) for band in side_by_side(call.weights)]
+    if rotated.is_rotated(call.weights[0]):
+        return summed(list(map(rotated.backward_product, bands, call.weights)))
+    dz = bands[0] @ call.matrices[0].to(dy.dtype)
+    for band, matrix in zip(bands[1:], call.matrices[1:], strict=True):
+        dz.addmm_(band, matrix.to(dy.dtype))
+    return dz
 
 
 def finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
@@ -138,7 +161,7 @@ def finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
 
 
 class LinearTwin:
-    codecs = frozenset({called.CODEC})  # the weights that it takes as they are stored
+    codecs = frozenset({called.CODEC, rotated.CODEC})  # the weights that it takes as they are stored
     rows_at_once = 0
 
     def linear_at_once(
@@ -176,11 +199,8 @@ class LinearTwin:
         """dy comes in pieces that lie side by side. A frozen linear without a prologue gets an x of no size."""
         dtype = working_dtype(call.dtype, dy[0])
         rows = as_rows(apply_scaling(joined(dy), call.scaling)).to(dtype)
-        dz = dx = ddown = dcore = dup = None
-        for band, weight in zip(side_by_side(call.weights), call.matrices if wanted.x else (), strict=False):
-            dz = band.of(rows) @ weight.to(dtype) if dz is None else dz.addmm_(band.of(rows), weight.to(dtype))
-        if wanted.x and dz is None:
-            dz = rows.new_zeros((rows.shape[0], call.weights[0].shape[1]))
+        dz = _frozen_backward(call, rows) if wanted.x else None
+        dx = ddown = dcore = dup = None
         if call.adaptation is not None:
             down, cores, up = call.adaptation.update
             ins, outs = in_and_out_blocks(call.adaptation, call.weights[0].shape[1])

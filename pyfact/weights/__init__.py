@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from . import bitsandbytes, called, dense, torchao
+from . import bitsandbytes, called, dense, rotated, torchao
 from .base import Codec, Kind, Weight
 
 __all__ = ["Codec", "Weight", "bits_of", "decoded", "dequantised", "is_decoding", "operand"]
 
 KINDS: tuple[Kind, ...] = (dense, bitsandbytes, torchao, called)  # the first that holds a tensor is its kind
 _DECODERS = {name: decoder for kind in KINDS for name, decoder in kind.DECODERS.items()}
+_DECODERS[rotated.CODEC] = rotated.decode
 _FLAT_TOKENS = 32  # where a model has flattened its batch, so few rows are taken for one token of each sample
 
 

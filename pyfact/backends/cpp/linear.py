@@ -60,6 +60,7 @@ def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
 
 
 class CppLinear(Multiplier):
+    codecs = frozenset({"called"})
     rows_at_once = 32  # up to here, describing a call to the executor takes longer than fusing it saves
 
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:

@@ -199,6 +199,8 @@ def _factor_terms(
 
 
 class TritonLinear:
+    codecs = frozenset({"called"})
+
     def __init__(self, variant: str) -> None:
         self.variant = variant
 
