@@ -17,26 +17,39 @@ from .linear import LinearCall, LinearStep, LinearTwin
 from .norm import NormCall, NormStep, NormTwin
 from .operands import T
 from .pfa import PfaCall, PfaStep, PfaTwin
+from .rotary import RotaryCall, RotaryStep, RotaryTwin
 from .step import Step
 from .sum_terms import SumTermsTwin
 
 Work = Callable[[Sequence[Tensor | None]], list[Tensor]]
-Call = LinearCall[T] | NormCall[T] | AdapterCall[T] | AttentionCall[T] | FlashCall[T] | PfaCall[T] | DenseWeightCall[T]
+Call = (
+    LinearCall[T]
+    | NormCall[T]
+    | AdapterCall[T]
+    | RotaryCall[T]
+    | AttentionCall[T]
+    | FlashCall[T]
+    | PfaCall[T]
+    | DenseWeightCall[T]
+)
 
 STEPS: dict[type, type[Step]] = {
     LinearCall: LinearStep,
     NormCall: NormStep,
     AdapterCall: AdapterStep,
+    RotaryCall: RotaryStep,
     AttentionCall: AttentionStep,
     FlashCall: FlashStep,
     PfaCall: PfaStep,
     DenseWeightCall: DenseWeightStep,
 }
 # The files of this package that a back end may have too, with a kernel in each.
-OPS = ("linear", "norm", "adapter", "attention", "pfa", "dense_weight", "gathered", "sum_terms")
+OPS = ("linear", "norm", "adapter", "rotary", "attention", "pfa", "dense_weight", "gathered", "sum_terms")
 
 
-class Backend(LinearTwin, NormTwin, AdapterTwin, AttentionTwin, PfaTwin, DenseWeightTwin, GatheredTwin, SumTermsTwin):
+class Backend(
+    LinearTwin, NormTwin, AdapterTwin, RotaryTwin, AttentionTwin, PfaTwin, DenseWeightTwin, GatheredTwin, SumTermsTwin
+):
     """Every op's twin. A back end overrides those for which it has a kernel.
 
     All back ends leave the same state, so a checkpointed block may be recomputed on another one. No method changes its

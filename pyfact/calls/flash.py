@@ -39,6 +39,7 @@ class FlashCall(NamedTuple, Generic[T]):
     causal: bool = False
     queries: int | None = None
     kernel: str = "flash"  # FlashAttention-2, or "cudnn"
+    key_heads: int | None = None  # as in AttentionCall
 
 
 class FlashState(NamedTuple):
@@ -48,7 +49,12 @@ class FlashState(NamedTuple):
 
 
 def kernel_for(
-    query_shape: tuple[int, int, int, int], keys: int, causal: bool, dtype: torch.dtype, device: torch.device
+    query_shape: tuple[int, int, int, int],
+    keys: int,
+    causal: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    key_heads: int | None = None,
 ) -> str | None:
     """The kernel that `scaled_dot_product_attention` would take for [batch, heads, tokens, width] queries.
 
@@ -60,8 +66,8 @@ def kernel_for(
     if width % 8 or torch.compiler.is_compiling():  # torch would pad such heads
         return None
     row = torch.empty(width, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
-    k = row.expand(batch, heads, keys, width)
-    return _KERNELS.get(kernel_choice(row.expand(query_shape), k, k, is_causal=causal))
+    k = row.expand(batch, key_heads or heads, keys, width)
+    return _KERNELS.get(kernel_choice(row.expand(query_shape), k, k, is_causal=causal, enable_gqa=k.shape[1] != heads))
 
 
 @torch.compiler.assume_constant_result
@@ -78,8 +84,9 @@ def _by_token(x: Tensor) -> Tensor:
 
 
 def _operands(call: FlashCall[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = (_by_head(source, call.heads) for source in split_sources(call.sources))
-    return q[:, :, : call.queries], k, v
+    key_heads = call.key_heads or call.heads
+    q, k, v = split_sources(call.sources, call.heads, key_heads)
+    return _by_head(q, call.heads)[:, :, : call.queries], _by_head(k, key_heads), _by_head(v, key_heads)
 
 
 def forward(call: FlashCall[Tensor]) -> tuple[Tensor, FlashState]:

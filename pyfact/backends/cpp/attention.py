@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...calls.attention import AttentionCall, split_sources
+from ...calls.attention import AttentionCall, AttentionTwin, split_sources
 from ...calls.operands import as_rows
 from . import extension as c
 from .extension import kernels, matrix, maybe
@@ -38,14 +38,22 @@ def _readable_mask(mask: Tensor | None) -> Tensor | None:
     return (mask if mask.dtype in c.TYPES else mask.float()).contiguous()
 
 
-class CppAttention(Multiplier):
+def _lacks_kernel(call: AttentionCall[Tensor]) -> bool:
+    return call.key_heads not in (None, call.heads) or call.ranges is not None or call.cap is not None
+
+
+class CppAttention(Multiplier, AttentionTwin):
     def attention(self, call: AttentionCall[Tensor]) -> Tensor:
+        if _lacks_kernel(call):
+            return super().attention(call)
         q, mask = split_sources(call.sources)[0], _readable_mask(call.mask)
         out = q.new_empty((len(q), call.queries or q.shape[1], q.shape[2]))
         kernels.attention_forward(self.machine, _attention(call, mask), matrix(out))
         return out
 
     def attention_backward(self, call: AttentionCall[Tensor], dout: Tensor) -> Sequence[Tensor]:
+        if _lacks_kernel(call):
+            return super().attention_backward(call, dout)
         grads, mask = [torch.empty_like(source) for source in call.sources], _readable_mask(call.mask)
         targets = map(matrix, split_sources([as_rows(grad) for grad in grads]))
         kernels.attention_backward(self.machine, _attention(call, mask), matrix(dout), *targets)
