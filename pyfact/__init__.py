@@ -16,6 +16,7 @@ from .models.explain import explain
 from .models.lifecycle import disable_adapter, remove_adapter
 from .models.merging import merge
 from .pool import AdapterPool, MixError
+from .quantising import quantize
 from .video.blip import VideoBlip, VideoOutput
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "merge",
     "nn",
     "ops",
+    "quantize",
     "reference",
     "register_family",
     "remove_adapter",

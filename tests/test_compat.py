@@ -16,6 +16,7 @@ from pyfact.compat import torch as tensors
 from pyfact.compat import transformers as hugging_face
 
 BY_PATH = [
+    "torch._C.DisableTorchFunctionSubclass",
     "torch._C._are_functorch_transforms_active",
     "torch._C._current_autograd_node",
     "torch._C._current_graph_task_id",
@@ -43,6 +44,7 @@ BY_PATH = [
     "torch.cpu._is_avx512_bf16_supported",
     "torch.Tensor._is_view",
     "torch.Tensor._make_subclass",
+    "torch.Tensor._make_wrapper_subclass",
     "torch.UntypedStorage._cdata",
     "torch.nn.Module._apply",
     "torch.nn.Module._call_impl",
@@ -62,6 +64,7 @@ BY_PATH = [
 ]
 
 OPS = [
+    "aten._to_copy",
     "aten._unsafe_view",
     "aten._scaled_dot_product_flash_attention",
     "aten._scaled_dot_product_flash_attention_backward",
@@ -159,6 +162,7 @@ def test_an_op_shows_its_insides():
     assert torch.equal(dispatch.decomposed(linear, x, x), x @ x.T)
     assert dispatch.is_mutable(torch.ops.aten.add_.Tensor)
     assert not dispatch.is_mutable(linear)
+    assert dispatch.written_by(torch.ops.aten.add.out, (1, 2), {"out": 3}) == [3]
 
 
 def test_shared_memory_is_seen():

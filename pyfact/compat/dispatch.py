@@ -1,6 +1,6 @@
 """torch's dispatcher: watching its ops, and repeating them cheaply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 __all__ = ["OpOverload", "TorchDispatchMode", "without_modes"]
 
 UNSAFE_VIEW = "_unsafe_view"  # a view that does not say so
+TO_COPY = torch.ops.aten._to_copy.default  # what every cast and move comes to
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # What Inductor's own generated code calls, at a third of the cost of `empty_strided` and `as_strided`.
 ALLOCATE = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}  # type: ignore[attr-defined]
@@ -25,6 +26,13 @@ def decomposed(op: OpOverload, /, *args: object, **kwargs: object) -> Any:
 
 def is_mutable(op: OpOverload) -> bool:
     return op._schema.is_mutable
+
+
+def written_by(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """The arguments that this call changes in place, each tensor of a list on its own."""
+    given = dict(zip([argument.name for argument in op._schema.arguments], args, strict=False)) | dict(kwargs)
+    written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [entry for value in written for entry in (value if isinstance(value, list | tuple) else [value])]
 
 
 def bare(op: OpOverload) -> Callable[..., Any]:

@@ -6,6 +6,8 @@ from torch.autograd import forward_ad
 
 is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 as_subclass = Tensor._make_subclass
+as_wrapper = Tensor._make_wrapper_subclass  # a tensor of a subclass that has no storage of its own
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def is_exporting() -> bool:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends, checks, routes
+from ..compat.modules import parameter_table
 from ..compat.trees import tree_leaves
 from ..weights import called
+from ..weights.int8 import Int8Weight
 from .blocks.outcomes import Outcome, listener
 from .discovery.family import Block, find_blocks
 from .discovery.layouts import OwnAttention
@@ -24,7 +26,8 @@ class PartReport:
     name: str  # a module's path from its block, or a word such as "attention"
     backend: str  # whose code ran it; "torch" for the model's own or torch's
     reason: str | None = None  # why no kernel of ours ran it
-    codec: str | None = None  # how its weight is stored, if that was dequantised inside the node
+    codec: str | None = None  # how its weight is stored, if that is quantised and ran inside the node
+    is_dequantised: bool = False  # for its product; otherwise such a weight was multiplied as it is stored
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,9 @@ def _remarks(block: BlockReport) -> tuple[str, ...]:
         if part.reason is not None and part.backend != block.backend and part.name != REST:
             names.setdefault(f"{part.backend}: {part.reason}", []).append(part.name)
         elif part.codec is not None:
-            names.setdefault(f"{part.backend}, with its {part.codec} weight dequantised in the node", []).append(
-                part.name
-            )
+            dequantised = f"with its {part.codec} weight dequantised in the node"
+            how = dequantised if part.is_dequantised else f"multiplied in {part.codec}"
+            names.setdefault(f"{part.backend}, {how}", []).append(part.name)
     return tuple(f"  {', '.join(parts)} on {remark}" for remark, parts in names.items())
 
 
@@ -86,12 +89,15 @@ def _part(route: routes.Route, name: str) -> PartReport:
     reason = f"the {route.backend} back end has no kernel for it" if backend == "reference" else None
     if route.codec == called.CODEC:
         return PartReport(f"the update of {name}", backend, reason)
-    return PartReport(name, backend, reason, route.codec)
+    is_dequantised = route.codec is not None and route.codec not in backends.load(route.backend).codecs
+    return PartReport(name, backend, reason, route.codec, is_dequantised)
 
 
 def _parts(block: Block, report: BlockReport, taken: list[routes.Route], root: nn.Module) -> tuple[PartReport, ...]:
     names: dict[object, str] = {module: path for path, module in (*root.named_modules(), *block.module.named_modules())}
     names |= {vars(layer)["binding"]: path for path, layer in block.module.named_modules() if "binding" in vars(layer)}
+    weights = [(path, own) for path, layer in block.module.named_modules() for own in parameter_table(layer).values()]
+    names |= {weight.integers: path for path, weight in weights if isinstance(weight, Int8Weight)}
     parts = []
     for route in taken:
         name = route.subject if isinstance(route.subject, str) else names.get(route.subject)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..config import Config
 from ..nn.binding import Binding
+from ..weights import bits_of
 from ..wording import some
 from .blocks.fused import FusedBlock
 from .blocks.fusion import anchor_gradients
@@ -120,7 +121,7 @@ def detach(model: nn.Module, holder: Holder, *, keep_trained: Rounding | None = 
     holder.undo()
     delattr(model.get_submodule(holder.host_path), HOLDER)
     for path, parameter in parameters_by_path(model).items():
-        parameter.requires_grad_(path in holder.originals.was_trainable)
+        parameter.requires_grad_(path in holder.originals.was_trainable and not bits_of(parameter))
 
 
 def remove_adapter(model: Model) -> Model:

@@ -17,8 +17,9 @@ from ..formats import FORMATS
 from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
 from ..ops.factored import Strength, bands_of_each, lone_call
-from ..weights import Weight, bitsandbytes, called, torchao
+from ..weights import Weight, bitsandbytes, called, int8, torchao
 from ..weights.base import Kind, is_plain_tensor
+from . import int8 as int8_products
 from .devices import brought_to
 from .factors import Factors, tensor_of
 
@@ -92,6 +93,8 @@ class Binding:
 
     def linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         """For a layer that is no more than its product with `stored`, which is [out, in]."""
+        if int8.holds(stored):
+            return self._int8_linear(x, stored, bias, training)
         if not self.switch.on:
             return F.linear(x, stored, bias)
         if is_plain_tensor(stored) and (y := self._at_once(x, stored, bias, training)) is not None:
@@ -101,6 +104,13 @@ class Binding:
             return self._adapted(x, weight, bias, training)
         multiply = torchao.own_product if torchao.holds(stored) else F.linear
         return self._added(multiply(x, stored, bias), x, training, weight)
+
+    def _int8_linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
+        if not self.switch.on:
+            return int8_products.product(x, stored, bias)
+        if self.is_tapped:
+            return self._added(int8_products.product(x, stored, bias), x, training, TAPPED)
+        return self._adapted(x, int8.operand(None, stored, None), bias, training)
 
     def bitsandbytes_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.switch.on:
@@ -198,7 +208,8 @@ class Binding:
 
     def conv1d_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
         """GPT-2's Conv1D is a linear whose weight is [in, out]."""
-        return self.linear(x, tensor_of(layer, "weight").T, tensor_of(layer, "bias"), layer.training)
+        stored = tensor_of(layer, "weight")
+        return self.linear(x, stored if int8.holds(stored) else stored.T, tensor_of(layer, "bias"), layer.training)
 
     def after_forward(self, layer: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor], y: Tensor) -> Tensor:
         """A forward hook, for a layer that we cannot see into."""

@@ -13,7 +13,7 @@ from ..compat.accelerate import DEVICE_HOOK
 from ..compat.bitsandbytes import is_its_linear
 from ..compat.forwards import has_foreign_forward, is_ours
 from ..compat.modules import has_one_projection, parameter_table
-from ..weights import Weight, bitsandbytes
+from ..weights import Weight, bitsandbytes, int8, rotated
 from .binding import OPAQUE, TAPPED, Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
 from .factors import tensor_of
@@ -100,7 +100,7 @@ class FrozenWeight:
             return OPAQUE
         stored = tensor_of(self.layer, self.weight_name)
         weight = weights.operand(self.layer, stored, dtype, lead, bitsandbytes if self.is_bitsandbytes else None)
-        if not self.is_transposed or isinstance(weight, str):
+        if not self.is_transposed or isinstance(weight, str) or int8.holds(stored):
             return weight
         return Weight(stored.T) if weight.codec is None else "its quantised weight is stored as [in, out]"
 
@@ -126,6 +126,8 @@ def operands_of(layers: Sequence[FrozenWeight], dtype: torch.dtype, lead: Sequen
             if layer.binding.is_tapped:
                 return TAPPED
             strengths.append(layer.binding.strength(layer.layer.training))
+    if len({rotated.is_rotated(weight) for weight in found}) > 1:
+        return "only some of the linears on its input are in int8"
     if any([each.scale != strengths[0].scale or each.dropout != strengths[0].dropout for each in strengths[1:]]):
         return "the adapted linears on its input differ in their scale or dropout"
     return found

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from . import bitsandbytes, called, dense, rotated, torchao
+from . import bitsandbytes, called, dense, int8, torchao
 from .base import Codec, Kind, Weight
 
 __all__ = ["Codec", "Weight", "bits_of", "decoded", "dequantised", "is_decoding", "operand"]
 
-KINDS: tuple[Kind, ...] = (dense, bitsandbytes, torchao, called)  # the first that holds a tensor is its kind
+KINDS: tuple[Kind, ...] = (dense, int8, bitsandbytes, torchao, called)  # the first that holds a tensor is its kind
 _DECODERS = {name: decoder for kind in KINDS for name, decoder in kind.DECODERS.items()}
-_DECODERS[rotated.CODEC] = rotated.decode
 _FLAT_TOKENS = 32  # where a model has flattened its batch, so few rows are taken for one token of each sample
 
 
@@ -50,9 +49,10 @@ def operand(
         if dense.holds(stored):
             return Weight(stored)
         kind = _kind_of(stored)
-    if kind is not called and torch.compiler.is_compiling():
+    has_a_package = kind is not int8 and kind is not called
+    if has_a_package and torch.compiler.is_compiling():
         return "its quantised weight is being compiled or exported"
-    if kind is not called and lead is not None and is_decoding(lead):
+    if has_a_package and lead is not None and is_decoding(lead):
         return "it is given one token, which its own package multiplies quicker than it can be dequantised"
     return kind.operand(layer, stored, dtype)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ...compat.forwards import has_foreign_forward
+from ...compat.forwards import forward_name, has_foreign_forward
 from ..discovery.family import Block, module_at
 from ..state.holder import Holder
 from . import unread
@@ -24,6 +24,14 @@ def fuse(holder: Holder, blocks: Sequence[Block], adapters: Mapping[nn.Module, A
             holder.override(fused.host, "forward", fused.forward)
             last[block.tower] = block, fused
     holder.hooks += spare_unread_tokens(last.values())
+
+
+def forget_weights(blocks: Iterable[Block]) -> None:
+    """Drops the runs that fused blocks have kept, which hold on to the weights that they read."""
+    for module in (module for block in blocks for module in block.module.modules()):
+        fused = getattr(vars(module).get(forward_name(module)), "__self__", None)
+        if isinstance(fused, FusedBlock) and fused.watch is not None:
+            fused.watch.kept = None
 
 
 def spare_unread_tokens(last_blocks: Iterable[tuple[Block, FusedBlock]]) -> list[RemovableHandle]:

@@ -101,7 +101,7 @@ def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, S
                 if isinstance(module, nn.Embedding):  # where added tokens are
                     yield f"{source.path}[-1]/{len(tensor)}", source, bits, tensor[-1]
                 continue
-            rows = tensor.T if is_conv1d(module) and not bits else tensor
+            rows = tensor.T if is_conv1d(module) else tensor
             yield source.path, source, bits, rows
             start = 0
             for segment in linear.segments:

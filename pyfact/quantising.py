@@ -1,0 +1,148 @@
+"""`quantize`: the blocks' weights in int8."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .checkpoints.int8 import keep_as_plain_tensors
+from .compat.modules import parameter_table
+from .mapped_files import MappedFiles
+from .models.blocks.fusion import forget_weights
+from .models.discovery.family import Block, find_blocks, package_of
+from .models.lifecycle import Model
+from .models.methods.adaptable import lookalikes_in
+from .models.methods.fact_choice import listed
+from .models.state.holder import find_holders, unwrap
+from .models.state.tensors import is_sharded, joined, own_modules, parameters_by_path
+from .nn.frozen import is_conv1d, is_linear
+from .weights import bits_of, int8, rotated
+from .weights.base import is_plain_tensor
+from .weights.int8 import Int8Weight
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_OF_AN_ATTENTION = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+
+
+class _Seat(NamedTuple):
+    """Where a linear's weight is. It holds no tensor, so that each float weight is freed once it is replaced."""
+
+    path: str  # of the weight
+    layer: nn.Module
+    name: str
+
+    @property
+    def weight(self) -> Tensor:
+        weight = parameter_table(self.layer)[self.name]
+        assert weight is not None
+        return weight
+
+
+def _seats(root: nn.Module, blocks: Sequence[Block], left: dict[str, str]) -> list[_Seat]:
+    """A layer with several paths has a seat for each."""
+    inside = {module for block in blocks for module in block.module.modules()}
+    seats = []
+    for path, layer in own_modules(root):
+        if layer in inside and is_linear(layer):
+            names = _OF_AN_ATTENTION if isinstance(layer, nn.MultiheadAttention) else ("weight",)
+            own = [_Seat(joined(path, n), layer, n) for n in names if parameter_table(layer).get(n) is not None]
+            seats += own
+            if not own:
+                left[path] = "its weight is computed, and is no parameter"
+    return seats
+
+
+def _check_backbone(root: nn.Module) -> None:
+    if is_sharded(root):
+        raise ValueError("cannot quantize a sharded model: weights in int8 are not sharded; use DDP")
+    if any(package_of(module) == "peft" for module in root.modules()):
+        raise ValueError(
+            "cannot quantize a model that has a PEFT adapter: quantize the plain backbone, and give the PEFT folder "
+            "to pyfact.load_adapter"
+        )
+
+
+def _check_storage(seat: _Seat) -> None:
+    weight = seat.weight
+    if bits_of(weight) or weight.dtype not in _FLOATS or not is_plain_tensor(weight):
+        kind = weight.dtype if is_plain_tensor(weight) else f"{type(weight).__module__}.{type(weight).__name__}"
+        raise ValueError(
+            f"cannot quantize: {seat.path} is already quantised or wrapped by another library, as {kind}; load the "
+            "backbone in floats and quantize that, or adapt this one as it is"
+        )
+    if weight.is_meta:
+        raise ValueError(
+            f"cannot quantize: {seat.path} is on the meta device, offloaded or not yet loaded; load the whole model, "
+            "on the CPU if need be, quantize it, and then move it"
+        )
+
+
+def _why_left(root: nn.Module, seats: Sequence[_Seat]) -> dict[str, str]:
+    """By path, the weights that stay in floats."""
+    adapted = find_holders(root).values()
+    # A model comes with every weight trainable, which says nothing until an adapter or the user has frozen some.
+    is_as_loaded = not adapted and all(seat.weight.requires_grad for seat in seats)
+    kept = {id(parameter) for owner, holder in adapted for parameter in holder.originals.covered(owner)}
+    paths = {seat.path for seat in seats}
+    outside = {id(parameter): path for path, parameter in parameters_by_path(root).items() if path not in paths}
+    left = {}
+    for seat in seats:
+        weight = seat.weight
+        if id(weight) in kept or (weight.requires_grad and not is_as_loaded):
+            left[seat.path] = "it trains, or the adapter has changed it"
+        elif id(weight) in outside:
+            left[seat.path] = f"it is tied to {outside[id(weight)]}"
+        elif weight.dim() != 2 or not 0 < min(weight.shape) <= max(weight.shape) <= rotated.WIDEST:
+            left[seat.path] = f"its weight has shape {list(weight.shape)}"
+    return left
+
+
+def _check_values(seat: _Seat) -> None:
+    if not torch.stack(seat.weight.aminmax()).float().isfinite().all():
+        raise ValueError(f"cannot quantize: {seat.path} holds NaN or infinity")
+
+
+def _replace(seats: Sequence[_Seat], files: MappedFiles) -> None:
+    """These seats hold one weight."""
+    weight = seats[0].weight
+    quantised = nn.Parameter(Int8Weight.of(weight, is_conv1d(seats[0].layer)), requires_grad=False)
+    files.release(weight)
+    for layer, name in dict.fromkeys((seat.layer, seat.name) for seat in seats):
+        parameter_table(layer)[name] = quantised
+        keep_as_plain_tensors(layer, name)
+
+
+def quantize(model: Model) -> Model:
+    """Keeps the weights of the blocks' linears in int8 only, and has them multiply in int8 in both directions.
+
+    It works in place, before or after `apply` or `load_adapter`, and cannot be undone. Weights that are in int8
+    already stay as they are. If it raises, it has changed nothing.
+    """
+    root = unwrap(model)
+    _check_backbone(root)
+    blocks = find_blocks(root)
+    left = {joined(b.path, path): reason for b in blocks for path, reason in lookalikes_in(b.module).items()}
+    every = _seats(root, blocks, left)
+    seats = [seat for seat in every if not int8.holds(seat.weight)]
+    for seat in seats:
+        _check_storage(seat)
+    left |= _why_left(root, seats)
+    if all(seat.path in left for seat in every):
+        raise ValueError(f"cannot quantize {listed(left)}")
+    by_weight: dict[int, list[_Seat]] = {}
+    for seat in seats:
+        if seat.path not in left:
+            by_weight.setdefault(id(seat.weight), []).append(seat)
+    files = MappedFiles()
+    with torch.inference_mode(False), torch.no_grad():
+        for first, *_ in by_weight.values():
+            _check_values(first)
+            files.release(first.weight)
+        if left:
+            warnings.warn(f"these stay in floats: {listed(left)}", stacklevel=2)
+        forget_weights(blocks)
+        for tied in by_weight.values():
+            _replace(tied, files)
+    return model
