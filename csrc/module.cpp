@@ -26,6 +26,7 @@ void define_all(py::module_& module) {
   PYFACT_BIND(gathered);
   PYFACT_BIND(gemm);
   PYFACT_BIND(linear);
+  PYFACT_BIND(loss);
   PYFACT_BIND(pfa);
 }
 

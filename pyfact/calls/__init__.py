@@ -14,6 +14,7 @@ from .dense_weight import DenseWeightCall, DenseWeightStep, DenseWeightTwin
 from .flash import FlashCall, FlashStep
 from .gathered import GatheredTwin
 from .linear import LinearCall, LinearStep, LinearTwin
+from .loss import LossCall, LossStep, LossTwin
 from .norm import NormCall, NormStep, NormTwin
 from .operands import T
 from .pfa import PfaCall, PfaStep, PfaTwin
@@ -31,6 +32,7 @@ Call = (
     | FlashCall[T]
     | PfaCall[T]
     | DenseWeightCall[T]
+    | LossCall[T]
 )
 
 STEPS: dict[type, type[Step]] = {
@@ -42,13 +44,23 @@ STEPS: dict[type, type[Step]] = {
     FlashCall: FlashStep,
     PfaCall: PfaStep,
     DenseWeightCall: DenseWeightStep,
+    LossCall: LossStep,
 }
 # The files of this package that a back end may have too, with a kernel in each.
-OPS = ("linear", "norm", "adapter", "rotary", "attention", "pfa", "dense_weight", "gathered", "sum_terms")
+OPS = ("linear", "norm", "adapter", "rotary", "attention", "pfa", "dense_weight", "loss", "gathered", "sum_terms")
 
 
 class Backend(
-    LinearTwin, NormTwin, AdapterTwin, RotaryTwin, AttentionTwin, PfaTwin, DenseWeightTwin, GatheredTwin, SumTermsTwin
+    LinearTwin,
+    NormTwin,
+    AdapterTwin,
+    RotaryTwin,
+    AttentionTwin,
+    PfaTwin,
+    DenseWeightTwin,
+    LossTwin,
+    GatheredTwin,
+    SumTermsTwin,
 ):
     """Every op's twin. A back end overrides those for which it has a kernel.
 

@@ -40,14 +40,18 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return not (is_own or _is_hub_kernel(module, forward))
 
 
+def is_offloaded(module: nn.Module) -> bool:
+    hook = module.__dict__.get(DEVICE_HOOK)
+    return any([getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])])
+
+
 def why_dispatched_apart(module: nn.Module, parent: nn.Module) -> str | None:
     """What accelerate's wrapper does for a module, beyond moving inputs to where its parent's has put them."""
     if forward_name(module) == "forward":
         return None
-    hook = module.__dict__[DEVICE_HOOK]
-    hooks = getattr(hook, "hooks", [hook])
-    if any([getattr(each, "offload", False) for each in hooks]):
+    if is_offloaded(module):
         return "is offloaded"
+    hook = module.__dict__[DEVICE_HOOK]
     if type(hook).__name__ != "AlignDevicesHook" or hook.no_grad or hook.io_same_device:
         return "has a hook of accelerate's"
     parents_device = getattr(parent.__dict__.get(DEVICE_HOOK), "execution_device", None)

@@ -60,6 +60,11 @@ def has_global_hooks() -> bool:
     )
 
 
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Its parameters are then whole only while it runs."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def has_one_projection(attention: nn.MultiheadAttention) -> bool:
     """Whether q, k and v are one parameter."""
     return attention._qkv_same_embed_dim

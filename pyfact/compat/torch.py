@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 as_subclass = Tensor._make_subclass
 as_wrapper = Tensor._make_wrapper_subclass  # a tensor of a subclass that has no storage of its own
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+assert_on_device = torch._assert_async  # the host does not wait for it
 
 
 def is_exporting() -> bool:
@@ -26,6 +28,16 @@ def is_in_backward() -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """One that only tells the compiler a shape."""
+    return isinstance(tensor, FakeTensor)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It rises with each write in place. A tensor made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def shares_storage(tensor: Tensor) -> bool:

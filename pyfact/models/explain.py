@@ -16,6 +16,7 @@ from ..weights.int8 import Int8Weight
 from .blocks.outcomes import Outcome, listener
 from .discovery.family import Block, find_blocks
 from .discovery.layouts import OwnAttention
+from .loss.pending import SUBJECT as LOSS
 from .state.holder import Holder, require_holder, unwrap
 
 REST = "the rest"  # the part that stands for all of an unfused block but its adapted layers
@@ -44,6 +45,7 @@ class Report:
     trainable: int
     total: int
     blocks: list[BlockReport]
+    loss: PartReport | None = None  # if the model has a head over a vocabulary, and was given labels
 
     def summary(self) -> str:
         """One line, with the first reason if any block is not fused."""
@@ -66,6 +68,9 @@ class Report:
         lines = [f"{self.trainable:,} of {self.total:,} parameters train ({self.trainable / self.total:.2%})"]
         for (name, backend, fused), own in zip(rows, remarks, strict=True):
             lines += [f"{name:{widths[0]}}  {backend:{widths[1]}}  {fused}", *own]
+        if (loss := self.loss) is not None:
+            fused = f"not fused: {loss.reason}" if loss.backend == routes.TORCH else f"fused on {loss.backend}"
+            lines.append(f"{loss.name} are {fused}")
         return "\n".join(lines)
 
 
@@ -144,8 +149,10 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
 
     taken: dict[nn.Module, list[routes.Route]] = {}
 
-    def stop_listening(*_: object) -> None:
-        routes.listener.routes = None
+    outside: list[routes.Route] = []
+
+    def leave_block(*_: object) -> None:
+        routes.listener.routes = outside
 
     def note_input(block: nn.Module, given: tuple[object, ...], named: dict[str, object]) -> None:
         x = next(t for t in (*tree_leaves((given, named)), next(block.parameters())) if isinstance(t, Tensor))
@@ -153,16 +160,17 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
         inputs[block] = x.new_empty(0), checks.autocast_dtype(x) or x.dtype
 
     hooks = [block.module.register_forward_pre_hook(note_input, with_kwargs=True) for block in blocks]
-    hooks += [block.module.register_forward_hook(stop_listening) for block in blocks]
+    hooks += [block.module.register_forward_hook(leave_block) for block in blocks]
     outcomes: dict[nn.Module, list[Outcome]] = {}
     gpus = {parameter.device.index for parameter in root.parameters() if parameter.is_cuda}
     listener.outcomes = outcomes
+    routes.listener.routes = outside
     try:
         with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
             model(*args, **kwargs)
     finally:
         listener.outcomes = None
-        stop_listening()
+        routes.listener.routes = None
         for hook in hooks:
             hook.remove()
         for buffer, before in buffers:
@@ -173,4 +181,6 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
         for block, report in zip(blocks, reports, strict=True)
     ]
     parameters = list(model.parameters())
-    return Report(sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters), reports)
+    trainable = sum(p.numel() for p in parameters if p.requires_grad)
+    loss = next((_part(route, LOSS) for route in reversed(outside) if route.subject == LOSS), None)
+    return Report(trainable, sum(p.numel() for p in parameters), reports, loss)

@@ -15,6 +15,7 @@ from ..wording import some
 from .blocks.fused import FusedBlock
 from .blocks.fusion import anchor_gradients
 from .discovery.family import Block, find_blocks, package_of
+from .loss.head import fuse_losses
 from .methods import Attachment, method_of
 from .methods.sites import Site
 from .state import heads as head_tools
@@ -55,6 +56,7 @@ class Fitting:
         anchor_gradients(holder, self.blocks)
         holder.move_into(model, self.blocks)
         self.attachment.attach()
+        fuse_losses(model, holder)
         add_guards(model, holder)
         notice_training(model, holder)
 

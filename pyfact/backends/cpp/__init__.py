@@ -9,11 +9,12 @@ from .dense_weight import CppDenseWeight
 from .gathered import CppGathered
 from .gemm import DTYPES, LEVELS
 from .linear import CppLinear
+from .loss import CppLoss
 from .norm import CppNorm
 from .pfa import CppPfa
 
 
-class Cpp(CppGathered, CppLinear, CppAdapter, CppNorm, CppAttention, CppPfa, CppDenseWeight, Backend):
+class Cpp(CppGathered, CppLinear, CppAdapter, CppNorm, CppAttention, CppPfa, CppDenseWeight, CppLoss, Backend):
     """Each base is the kernel of the op that its file is named for."""
 
 

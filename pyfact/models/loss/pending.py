@@ -1,0 +1,112 @@
+"""Logits that nobody has read: how to compute them, and what they are as a function of the head's input."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import routes
+from ...calls.operands import in_dtype
+from ...compat.torch import version_of
+
+SUBJECT = "the head and the loss"  # their name in `explain`
+
+
+class Geometry(NamedTuple):
+    """A view of a contiguous array."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Geometry":
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def has_whole_rows(self, width: int) -> bool:
+        starts = (self.offset, *self.strides[:-1])
+        return self.shape[-1:] == (width,) and self.strides[-1] == 1 and not any(start % width for start in starts)
+
+    def on_rows(self, x: Tensor) -> Tensor:
+        """The rows of x that give these whole rows of logits."""
+        width = x.shape[-1]
+        offset, *strides = (start // self.shape[-1] * width for start in (self.offset, *self.strides[:-1]))
+        x = x.contiguous()
+        return x.as_strided((*self.shape[:-1], width), (*strides, 1), int(x.storage_offset()) + offset)
+
+
+class Formula(NamedTuple):
+    """Of the head's output y: scale y, or cap tanh(scale y)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Formula":
+        return Formula(self.scale * factor) if self.cap is None else Formula(self.scale, self.cap * factor)
+
+
+class Stage(NamedTuple):
+    """An op that makes a new array of a view of the last."""
+
+    view: Geometry
+    compute: Callable[[Tensor], Tensor]
+
+
+class HeadCall:
+    """One call of a frozen head. It copies the input. The weight is too large for that, and is watched."""
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, backend: str) -> None:
+        self.x = x.clone(memory_format=torch.contiguous_format)
+        self.weight = weight.detach()
+        self.bias = None if bias is None else bias.clone()
+        self.dtype = dtype
+        self.backend = backend
+        self.version = version_of(weight)
+        self.awaits_loss = True  # only the model's own loss is fused, and that is the first use of its logits
+        self.is_differentiated = False  # someone has asked for a gradient with respect to the logits
+
+    def step_aside(self, reason: str) -> None:
+        if self.awaits_loss:
+            routes.on_torch(SUBJECT, reason)
+        self.awaits_loss = False
+
+    def output(self) -> Tensor:
+        if version_of(self.weight) != self.version:
+            raise RuntimeError(
+                "these logits are computed when they are first read, and the head's weight has been changed in place "
+                "since the forward pass: read them before the change"
+            )
+        return F.linear(self.x.to(self.dtype), self.weight.to(self.dtype), in_dtype(self.bias, self.dtype))
+
+
+class Pending:
+    """An array of logits, which its views share. Each is computed from the head anew, so a write reaches no other."""
+
+    def __init__(self, head: HeadCall, stages: tuple[Stage, ...], formula: Formula) -> None:
+        self.head = head
+        self.stages = stages
+        self.formula = formula
+        self.is_inference = torch.is_inference_mode_enabled()
+        self.values: Tensor | None = None
+
+    def read(self) -> Tensor:
+        if self.values is None:
+            with (
+                torch.inference_mode(self.is_inference),
+                torch.no_grad(),
+                torch.autocast(self.head.x.device.type, enabled=False),
+            ):
+                values = self.head.output()
+                for view, compute in self.stages:
+                    values = compute(values.as_strided(*view))
+            self.values = values
+        return self.values
+
+    def inputs_of(self, view: Geometry) -> Tensor:
+        """The head's input for each row of this view."""
+        x = self.head.x
+        for each in (*(stage.view for stage in self.stages), view):
+            x = each.on_rows(x)
+        return x
