@@ -20,8 +20,9 @@ LEVELS = {"portable": ""}
 if platform.machine() in ("x86_64", "AMD64"):
     LEVELS["avx2"] = "-mavx2 -mfma -mf16c"
     LEVELS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
-    LEVELS["avx512_bf16"] = LEVELS["avx512"] + " -mavx512bf16"
-    LEVELS["amx"] = LEVELS["avx512_bf16"] + " -mamx-tile -mamx-bf16"
+    LEVELS["avx512_vnni"] = LEVELS["avx512"] + " -mavx512vnni"
+    LEVELS["avx512_bf16"] = LEVELS["avx512_vnni"] + " -mavx512bf16"
+    LEVELS["amx"] = LEVELS["avx512_bf16"] + " -mamx-tile -mamx-bf16 -mamx-int8"
 
 
 def packages() -> list[str]:

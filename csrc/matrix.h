@@ -10,6 +10,11 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
+// The smallest such range that holds this one.
+inline Range in_whole_steps(Range range, Index step) {
+  return {.begin = range.begin / step * step, .end = round_up(range.end, step)};
+}
+
 struct Row {
   char* data;
   Type type;
@@ -20,7 +25,7 @@ struct Row {
 
   PYFACT_INLINE Vec get(Index i, Index n = kLanes) const {
     if (type == Type::f32) return load(reinterpret_cast<float*>(data) + i, n);
-    if (type == Type::flag) return from_flags(load_bytes<Flags>(data + i, n));
+    if (type == Type::flag) return __builtin_convertvector((Ints)widen(load_bytes<Bytes>(data + i, n)), Vec);
     const Halves halves = load_bytes<Halves>(data + 2 * i, 2 * n);
     return type == Type::bf16 ? (Vec)(widen(halves) << 16) : from_f16(halves);
   }

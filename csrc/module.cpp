@@ -21,11 +21,11 @@ std::vector<std::string> supported_levels() {
 void define_all(py::module_& module) {
   module.def("supported_levels", supported_levels);
   module.def("cpu_kind", cpu_kind);
-  PYFACT_BIND(add_update);
   PYFACT_BIND(attention);
   PYFACT_BIND(gathered);
   PYFACT_BIND(gemm);
   PYFACT_BIND(linear);
+  PYFACT_BIND(linear_at_once);
   PYFACT_BIND(loss);
   PYFACT_BIND(pfa);
 }

@@ -10,9 +10,13 @@ using Index = std::int64_t;
 // Functions outside a level's namespace are always inlined, so that no level shares another's copy of one.
 #define PYFACT_INLINE inline __attribute__((always_inline))
 
-enum class Type { f32, bf16, f16, flag };
+enum class Type { f32, bf16, f16, flag, i8, i16 };
 
-PYFACT_INLINE constexpr Index size_of(Type type) { return type == Type::f32 ? 4 : type == Type::flag ? 1 : 2; }
+PYFACT_INLINE constexpr bool is_float(Type type) { return type <= Type::f16; }
+
+PYFACT_INLINE constexpr Index size_of(Type type) {
+  return type == Type::f32 ? 4 : type == Type::flag || type == Type::i8 ? 1 : 2;
+}
 
 // Strides count elements. Only a GEMM's operands may have a column stride other than 1.
 struct Matrix {
@@ -48,6 +52,24 @@ struct Prologue {
   Activation activation;
   bool gated;
   bool rms;  // the norm takes the mean to be 0
+};
+
+constexpr Index kRotation = 64;  // the entries that one block of a rotation mixes
+
+// Some columns of a wide array become the left operand of a product in int8: values * scale = (columns H) * gain.
+struct Rounding {
+  Index column = 0;
+  Index width = 0;
+  const float* gain = nullptr;  // one for each of the values' columns
+  Matrix values;                // padded to whole rotations
+  float* scales = nullptr;      // one for each row
+};
+
+// Where the prologue's output goes: to either or neither of these.
+struct GemmInput {
+  Type type;  // the step's, which it takes first
+  Matrix z;
+  Rounding rounding;
 };
 
 // What multiplies a product on its way out.

@@ -14,7 +14,7 @@ GOLDEN = ROOT.parent / "shared" / "golden"
 needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="the authors' reference data is not beside the checkout")
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
-CPU_LEVELS = ["cpp:portable", "cpp:avx2", "cpp:avx512", "cpp:avx512_bf16", "cpp:amx", "cpp:library"]
+CPU_LEVELS = [f"cpp:{variant}" for variant in backends.VARIANTS["cpp"]]  # torch's GEMM comes last
 BACKENDS = ["reference", "cpp", "triton"]
 # Relative error: a few roundings of the dtype. No single entry may be off by more than 4x that, of the largest.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}

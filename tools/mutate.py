@@ -29,6 +29,7 @@ class Bug(NamedTuple):
 FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapter"
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
+INT8 = "ops/test_int8_calls"
 REPLAY = "pyfact/backends/triton/replay.py"
 REPLAYS = "kernels/test_replay"
 TRITON = [
@@ -75,7 +76,13 @@ TRITON = [
 # The same on every card, and shown only by a later replay than the first: not the self-check's to find.
 HOST = [Bug(REPLAY, "t.shape, t.stride(), t.dtype", "t.shape, t.dtype", REPLAYS, "strides")]
 CPP = [
-    Bug("csrc/gemm/gemm.cpp", ".add = !is_first", ".add = false", GEMM, "passes"),
+    Bug("csrc/gemm/gemm.cpp", "sums.add = start_.has_floats", "sums.add = false", GEMM, "passes"),
+    Bug("csrc/gemm/gemm.cpp", "first == 0 && start_.word > 0", "false", INT8, "passes"),
+    Bug("csrc/gemm/rotated.h", "load(column_scales + column)", "load(column_scales + first)", INT8, "bits"),
+    Bug("csrc/hadamard.h", "block[i] - block[partner]", "block[partner] - block[i]", INT8, "bits"),
+    Bug("csrc/ops/rounding.h", "source.from(r.column)", "source", INT8, "unequal and cpp"),
+    Bug("csrc/ops/rank_space.h", "(count_ == 1 ? 0 : n)", "0", CALLS, "epilogue and cpp"),
+    Bug("csrc/isa/parts/widened_int8.h", "(Bits)(in_high_byte >> 8)", "(Bits)in_high_byte >> 8", INT8, "portable"),
     Bug("csrc/gemm/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
     Bug("csrc/gemm/few_rows.h", "if (rest > 0) step(", "if (rest < 0) step(", GEMM, "row"),
     Bug("csrc/gemm/pack.h", "if (word + i < words) store(", "if (word + i + 1 < words) store(", GEMM, "packed"),

@@ -27,14 +27,14 @@ inline Matrix any_matrix(const Described& given, Index rows, Index columns, cons
   if (!given) return {};
   const auto& [address, type, height, width, row_stride, column_stride] = *given;
   require((rows == kAny || height == rows) && (columns == kAny || width == columns), name);
-  require(type >= 0 && type <= int(Type::flag), name);
+  require(type >= 0 && type <= int(Type::i8), name);
   return {reinterpret_cast<char*>(address), Type(type), height, width, row_stride, width == 1 ? 1 : column_stride};
 }
 
 // Numbers whose rows are contiguous.
 inline Matrix optional(const Described& given, Index rows, Index columns, const char* name) {
   const Matrix m = any_matrix(given, rows, columns, name);
-  require(m.type != Type::flag && (m.column_stride == 1 || !m.data), name);
+  require(is_float(m.type) && (m.column_stride == 1 || !m.data), name);
   return m;
 }
 
@@ -47,7 +47,25 @@ inline Matrix required(const Described& given, Index rows, Index columns, const 
 inline Matrix operand(const Described& given, Index rows, Index columns, const char* name) {
   Matrix m = any_matrix(given, rows, columns, name);
   if (m.rows == 1) m.row_stride = 1;
-  require(given && m.type != Type::flag && (m.column_stride == 1 || m.row_stride == 1 || !m.data), name);
+  require(given && is_float(m.type) && (m.column_stride == 1 || m.row_stride == 1 || !m.data), name);
+  return m;
+}
+
+inline Index padded(Index width) { return (width + kRotation - 1) / kRotation * kRotation; }
+
+// int8 whose rows or columns are contiguous, and whole rotations long.
+inline Matrix rotated_operand(const Described& given, Index rows, Index columns, const char* name) {
+  const Matrix m = any_matrix(given, rows, columns, name);
+  require(given && m.type == Type::i8 && m.columns == padded(m.columns), name);
+  require(m.column_stride == 1 || m.row_stride == 1 || !m.data, name);
+  return m;
+}
+
+// Rows that a `Rounding` fills.
+inline Matrix rounded_rows(const Described& given, Index rows, Index columns, const char* name) {
+  const Matrix m = rotated_operand(given, rows, columns, name);
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(m.data) % sizeof(float) == 0;
+  require(m.column_stride == 1 && m.row_stride == m.columns && is_aligned, name);
   return m;
 }
 

@@ -6,10 +6,10 @@ namespace pyfact::bind {
 namespace {
 
 void shrink(const Machine& machine, const PrologueArguments& prologue, const GatheredArguments& gathered,
-            const Described& z) {
+            const GemmInputArguments& out) {
   const Prologue p = read_prologue(prologue);
   const OwnedGathered owned(gathered, p.x.rows, z_width(p), kAny);
-  launch(machine, kernels::shrink, p, owned.gathered, optional(z, p.x.rows, z_width(p), "z"));
+  launch(machine, kernels::shrink, p, owned.gathered, read_gemm_input(out, p));
 }
 
 }  // namespace

@@ -5,16 +5,26 @@
 namespace pyfact::bind {
 namespace {
 
-using TermArguments = std::tuple<Described, Described, Index>;
+using ScalesArguments = std::tuple<Described, Described, Index>;
+using TermArguments = std::tuple<Described, Described, Index, std::optional<ScalesArguments>>;
 using LowRankArguments = std::pair<Described, SideArguments>;
 using EpilogueArguments = std::tuple<Described, Described, std::optional<ScalingArguments>, Described>;
 
 Term read_term(const TermArguments& given, const Matrix& out, DotKind dot) {
-  const auto& [left, right, column] = given;
-  const Matrix a = operand(left, out.rows, kAny, "left operand");
-  const Matrix b = operand(right, a.columns, kAny, "right operand");
-  require(column >= 0 && column + b.columns <= out.columns, "right operand");
-  return {.a = a, .b = {b}, .column = column, .dot = dot};
+  const auto& [left, right, column, scales] = given;
+  Term term{.column = column, .dot = scales ? DotKind::int8 : dot};
+  if (scales) {
+    const auto& [row_scales, column_scales, width] = *scales;
+    require(row_scales.has_value(), "row scales");
+    term.a = rounded_rows(left, out.rows, kAny, "left operand");
+    term.b = rotated_weight(rotated_operand(right, term.a.columns, kAny, "right operand"), width, column_scales);
+    term.row_scales = floats(row_scales, out.rows, "row scales");
+  } else {
+    term.a = operand(left, out.rows, kAny, "left operand");
+    term.b = {operand(right, term.a.columns, kAny, "right operand")};
+  }
+  require(column >= 0 && column + term.b.values.columns <= out.columns, "right operand");
+  return term;
 }
 
 void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,

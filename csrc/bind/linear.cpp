@@ -33,11 +33,11 @@ struct OwnedUpdate {
 const Update* update_in(const std::optional<OwnedUpdate>& owned) { return owned ? &owned->update : nullptr; }
 
 void input_forward(const Machine& machine, const PrologueArguments& prologue,
-                   const std::optional<UpdateArguments>& update, const Described& z) {
+                   const std::optional<UpdateArguments>& update, const GemmInputArguments& out) {
   const Prologue p = read_prologue(prologue);
   std::optional<OwnedUpdate> owned;
   if (update) owned.emplace(*update, p.x.rows, z_width(p), kAny);
-  launch(machine, kernels::input_forward, p, update_in(owned), optional(z, p.x.rows, z_width(p), "z"));
+  launch(machine, kernels::input_forward, p, update_in(owned), read_gemm_input(out, p));
 }
 
 void input_backward(const Machine& machine, const PrologueArguments& prologue,
@@ -61,13 +61,18 @@ void input_backward(const Machine& machine, const PrologueArguments& prologue,
 
 void output_backward(const Machine& machine, const std::optional<ScalingArguments>& scaling,
                      const std::optional<UpdateArguments>& update, const Described& dy, const Described& scaled,
-                     const Described& dt, const Described& dcore, const Described& dup) {
+                     const Described& dt, const Described& dcore, const Described& dup,
+                     const std::vector<RoundingArguments>& rounded) {
   OutputBackward io{};
   io.dy = required(dy, kAny, kAny, "dy");
   const Index rows = io.dy.rows;
   const Index columns = io.dy.columns;
   require(scaled || !scaling, "scaled");
   io.scaled = optional(scaled, rows, columns, "scaled");
+  std::vector<Rounding> roundings;
+  for (const RoundingArguments& given : rounded) roundings.push_back(read_rounding(given, rows, columns));
+  io.roundings = roundings.data();
+  io.rounding_count = roundings.size();
   std::optional<OwnedUpdate> owned;
   if (update) {
     owned.emplace(*update, rows, kAny, columns);
@@ -87,7 +92,7 @@ void define_linear(py::module_& module) {
   module.def("input_backward", input_backward, Unlocked(), arg(), arg(), arg(), arg("dz"), arg("dt"), arg("addend"),
              arg("dx"), arg("ddown"));
   module.def("output_backward", output_backward, Unlocked(), arg(), arg(), arg(), arg("dy"), arg("scaled"), arg("dt"),
-             arg("dcore"), arg("dup"));
+             arg("dcore"), arg("dup"), arg("roundings"));
 }
 
 }  // namespace pyfact::bind

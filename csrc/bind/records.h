@@ -12,6 +12,8 @@ using IndexPairs = std::vector<std::pair<Index, Index>>;
 using PrologueArguments = std::tuple<Described, Described, Described, float, Described, int, bool, bool>;
 using ScalingArguments = std::tuple<float, Described, Described, Described>;
 using SideArguments = std::tuple<Described, Index, IndexPairs>;
+using RoundingArguments = std::tuple<Index, Index, Described, Described, Described>;
+using GemmInputArguments = std::tuple<int, Described, std::optional<RoundingArguments>>;
 using GatheredArguments = std::tuple<std::uintptr_t, Index, Index, Index, IndexPairs, Described>;
 
 inline Prologue read_prologue(const PrologueArguments& given) {
@@ -33,6 +35,35 @@ inline Prologue read_prologue(const PrologueArguments& given) {
 }
 
 inline Index z_width(const Prologue& p) { return p.gated ? p.x.columns / 2 : p.x.columns; }
+
+inline Rounding read_rounding(const RoundingArguments& given, Index rows, Index columns) {
+  const auto& [column, width, gain, values, scales] = given;
+  require(column >= 0 && width > 0 && column + width <= columns && scales, "rounding");
+  return {
+      .column = column,
+      .width = width,
+      .gain = floats(gain, padded(width), "rounding's gain"),
+      .values = rounded_rows(values, rows, padded(width), "rounded values"),
+      .scales = floats(scales, rows, "row scales"),
+  };
+}
+
+inline GemmInput read_gemm_input(const GemmInputArguments& given, const Prologue& p) {
+  const auto& [type, z, rounding] = given;
+  require(type >= 0 && is_float(Type(type)), "z");
+  GemmInput out{.type = Type(type), .z = optional(z, p.x.rows, z_width(p), "z")};
+  require(!z || out.z.type == out.type, "z");
+  if (rounding) out.rounding = read_rounding(*rounding, p.x.rows, z_width(p));
+  return out;
+}
+
+// For a product of rounded rows with these values, which are padded, and of whose columns `width` count.
+inline Weight rotated_weight(Matrix values, Index width, const Described& scales) {
+  require(width > 0 && values.columns == padded(width), "right operand");
+  const float* padded_scales = floats(scales, values.columns, "column scales");
+  values.columns = width;
+  return {.values = values, .codec = Codec::rotated, .scales = padded_scales};
+}
 
 inline Scaling read_scaling(const std::optional<ScalingArguments>& given, Index rows, Index columns) {
   if (!given) return {};

@@ -67,6 +67,13 @@ inline Index tallest_strip(const Gemm& g) {
   return rows;
 }
 
+// Pieces start and end at multiples of this where they can.
+inline Index column_step(const Gemm& g) {
+  Index step = 1;
+  for (Index index = 0; index < g.term_count; ++index) step = max(step, kernels_of(g.terms[index]).column_step);
+  return step;
+}
+
 inline bool packs_weights(const Gemm& g) {
   for (Index index = 0; index < g.term_count; ++index)
     if (!has_contiguous_rows(transposed(g.terms[index].b.values))) return true;
@@ -86,19 +93,24 @@ inline Index best_grid_width(Index rows, Index panels, Index threads) {
 
 struct Blocking {
   bool packs;
+  Index panel;        // the columns that stay together
   Index panels;       // in the output's width
   Index grid_width;   // in threads
   Index thread_rows;  // that a thread takes
   Index strip_rows;   // that it multiplies at a time
   Index sum_rows;     // whose sums it holds at a time
   Index widest;       // columns at a time
+  Index overhang;     // further columns, where a piece cuts through a term's step
   Index pass_words;   // that it packs at a time for each column
 };
 
 inline Blocking blocking_for(const Gemm& g, Index rows, Index threads) {
   Blocking b;
   b.packs = packs_weights(g);
-  b.panels = ceil_div(g.out.columns, kPanel);
+  const Index step = column_step(g);
+  b.panel = max(kPanel, step);
+  b.overhang = step > 1 ? step : 0;
+  b.panels = ceil_div(g.out.columns, b.panel);
   b.grid_width = best_grid_width(rows, b.panels, threads);
   b.strip_rows = tallest_strip(g);
   b.thread_rows = round_up(ceil_div(rows, threads / b.grid_width), b.strip_rows);
@@ -108,9 +120,9 @@ inline Blocking blocking_for(const Gemm& g, Index rows, Index threads) {
   b.pass_words = min(length.words, kPassWords);
   b.sum_rows = b.packs && one_pass ? b.strip_rows : b.thread_rows;
 
-  const Index fitting_panels = packing_budget_words() / (one_pass ? b.pass_words : kSliceWords) / kPanel;
+  const Index fitting_panels = packing_budget_words() / (one_pass ? b.pass_words : kSliceWords) / b.panel;
   const Index thread_panels = ceil_div(b.panels, b.grid_width);
-  b.widest = min(min(max(fitting_panels, 1), thread_panels) * kPanel, kWidest);
+  b.widest = min(min(max(fitting_panels, 1), thread_panels) * b.panel, kWidest);
   return b;
 }
 

@@ -16,6 +16,11 @@ struct Dense {
   // The GEMM also calls `address` and `prefetch`.
   using Line = Row;
 
+  static constexpr Index kColumnStep = 1;  // of the output: so many columns can only be computed together
+
+  // A Source whose sums are not yet the floats that they stand for has a function here, as `Rotated` does.
+  static constexpr auto to_floats = nullptr;
+
   Matrix values;
 
   static Dense part(const Weight& weight, Range outer, Range inner) {
@@ -29,10 +34,6 @@ struct Dense {
 
   // From this entry on, along the contiguous index.
   PYFACT_INLINE Line line(Index outer, Index inner) const { return row_of(values, outer, inner); }
-
-  // Turns finished sums, for these rows and columns of the output, into the floats that they stand for.
-  // `term` is the last that was added to them. Here they are those floats already.
-  static void to_floats(const Term& /* term */, Range /* rows */, Range /* columns */, Target /* sums */) {}
 };
 
 }  // namespace pyfact::PYFACT_LEVEL

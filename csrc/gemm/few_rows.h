@@ -77,7 +77,7 @@ template <class Dot, class Source>
 void add_unpacked(Index rows, Left a, const Weight& weight, Range columns, float* out, Index stride) {
   constexpr int kWidth = 4;
   constexpr Index kCachedEntries = 4096;  // of the weight, which stay in L1 from one strip of rows to the next
-  const Source b = Source::part(weight, columns, {0, weight.values.rows});
+  const auto b = Source::part(weight, columns, {0, weight.values.rows});
   const Index whole = columns.size() / kWidth * kWidth;
   const Index step = max(kCachedEntries / b.inner_size() / kWidth, 1) * kWidth;
   for (Index j = 0; j < whole; j += step) add_rows<Dot, kWidth>(rows, a, b, {j, min(j + step, whole)}, out, stride);

@@ -23,6 +23,19 @@ Range columns_within(const Term& term, const Piece& piece) {
   return {.begin = piece.columns.begin - term.column, .end = piece.columns.end - term.column};
 }
 
+// Those that must be computed for them.
+Range columns_covered(const Term& term, const Piece& piece) {
+  return in_whole_steps(columns_within(term, piece), kernels_of(term).column_step);
+}
+
+// A thread's memory.
+struct Scratch {
+  float* packed;
+  float* sums;
+  float* whole;  // the sums of a term that is summed apart
+  Index whole_stride;
+};
+
 // The first term from `index` on that adds to the piece, or the number of terms.
 Index next_term(const Gemm& g, Index index, const Piece& piece) {
   const auto adds = [&](const Term& term) { return covers(term, piece.columns.begin) && term.a.columns > 0; };
@@ -32,7 +45,9 @@ Index next_term(const Gemm& g, Index index, const Piece& piece) {
 
 // Whether term `next` goes on summing in the accumulator of term `index`.
 bool continues(const Gemm& g, Index index, Index next) {
-  return next < g.term_count && &kernels_of(g.terms[next]) == &kernels_of(g.terms[index]);
+  const TermKernels& kernels = kernels_of(g.terms[index]);
+  if (kernels.to_floats) return next == index;
+  return next < g.term_count && &kernels_of(g.terms[next]) == &kernels;
 }
 
 void finish(const Gemm& g, Range rows, Range columns, float* sums, Index stride) {
@@ -60,33 +75,37 @@ void prefetch_for_finish(const Gemm& g, Range rows, Range columns) {
   }
 }
 
-void compute_unpacked(const Gemm& g, const LeftOperands& lefts, const Piece& piece, float* sums) {
+void clear_rows(Target sums, Index rows) { std::memset(sums.data, 0, rows * sums.stride * sizeof(float)); }
+
+void compute_unpacked(const Gemm& g, const LeftOperands& lefts, const Piece& piece, const Scratch& scratch) {
   const Index rows = piece.rows.size();
-  const Index stride = piece.columns.size();
-  std::memset(sums, 0, rows * stride * sizeof(float));
-  for (Index index = next_term(g, 0, piece); index < g.term_count;) {
+  const Target sums{.data = scratch.sums, .stride = piece.columns.size(), .add = true};
+  const Target whole{.data = scratch.whole, .stride = scratch.whole_stride};
+  clear_rows(sums, rows);
+  for (Index index = next_term(g, 0, piece); index < g.term_count; index = next_term(g, index + 1, piece)) {
     const Term& term = g.terms[index];
     const TermKernels& kernels = kernels_of(term);
     const Left a = lefts.from(index, piece.rows.begin, 0);
-    kernels.add_unpacked(rows, a, term.b, columns_within(term, piece), sums, stride);
-    const Index next = next_term(g, index + 1, piece);
-    if (!continues(g, index, next)) kernels.to_floats(term, piece.rows, piece.columns, {sums, stride});
-    index = next;
+    const Target target = kernels.to_floats ? whole : sums;
+    if (kernels.to_floats) clear_rows(whole, rows);
+    kernels.add_unpacked(rows, a, term.b, columns_covered(term, piece), target.data, target.stride);
+    if (kernels.to_floats) kernels.to_floats(term, piece.rows, columns_within(term, piece), whole, sums);
   }
-  finish(g, piece.rows, piece.columns, sums, stride);
+  finish(g, piece.rows, piece.columns, sums.data, sums.stride);
 }
 
 // A place along the sum.
 struct Position {
   Index term;
-  Index word;
+  Index word = 0;
+  bool has_floats = false;  // whether anything before it has reached the sums
 };
 
 // As many slices of a piece's terms as fit in the packing buffer, from a position on.
 class Pass {
  public:
   Pass(const Gemm& g, const LeftOperands& lefts, const Piece& piece, Position start, float* packed)
-      : g_(g), columns_(piece.columns), end_(start) {
+      : g_(g), piece_(piece), start_(start), end_(start) {
     Index packed_words = 0;
     while (!is_last() && count_ < kMostProducts) {
       const Term& term = g.terms[end_.term];
@@ -98,17 +117,19 @@ class Pass {
 
       const Index first = end_.word * kernels.entries_per_word;
       const Range entries{.begin = first, .end = min(first + words * kernels.entries_per_word, term.a.columns)};
-      float* unused = packed + packed_size(packed_words, columns_.size());
+      const Range columns = columns_covered(term, piece);
       slices_[count_] = {
           .a = lefts.from(end_.term, piece.rows.begin, end_.word),
-          .b = kernels.pack_right(term.b, columns_within(term, piece), entries, unused),
+          .b = kernels.pack_right(term.b, columns, entries, packed),
           .words = words,
       };
       terms_[count_] = end_.term;
       count_ += 1;
+      packed += packed_size(padded, columns.size());
       packed_words += padded;
       end_.word += words;
-      if (words == remaining) end_ = {.term = next_term(g, end_.term + 1, piece), .word = 0};
+      end_.has_floats |= !kernels.to_floats;
+      if (words == remaining) end_ = {.term = next_term(g, end_.term + 1, piece), .word = 0, .has_floats = true};
     }
     terms_[count_] = end_.term;
   }
@@ -117,16 +138,23 @@ class Pass {
   bool is_last() const { return end_.term == g_.term_count; }
 
   // Takes the piece's strips in order. Slices that share an accumulator go to their register tile together.
-  void multiply_strip(Range strip, Target sums) {
-    if (!count_) std::memset(sums.data, 0, strip.size() * sums.stride * sizeof(float));
+  void multiply_strip(Range strip, Target sums, Target whole) {
+    if (!count_) clear_rows(sums, strip.size());
+    sums.add = start_.has_floats;
     Index first = 0;
     for (Index last = 0; last < count_; ++last) {
       const bool goes_on = continues(g_, terms_[last], terms_[last + 1]);
       if (goes_on && last + 1 < count_) continue;
       const Term& term = g_.terms[terms_[last]];
       const TermKernels& kernels = kernels_of(term);
-      kernels.multiply(strip.size(), sums.stride, slices_ + first, last + 1 - first, sums);
-      if (!goes_on) kernels.to_floats(term, strip, columns_, sums);
+      const Index count = last + 1 - first;
+      if (kernels.to_floats) {
+        whole.add = first == 0 && start_.word > 0;
+        kernels.multiply(strip.size(), columns_covered(term, piece_).size(), slices_ + first, count, whole);
+        if (!goes_on) kernels.to_floats(term, strip, columns_within(term, piece_), whole, sums);
+      } else {
+        kernels.multiply(strip.size(), sums.stride, slices_ + first, count, sums);
+      }
       sums.add = true;
       first = last + 1;
     }
@@ -135,27 +163,30 @@ class Pass {
 
  private:
   const Gemm& g_;
-  const Range columns_;
+  const Piece piece_;
+  const Position start_;
   Position end_;
   Index count_ = 0;
   Product slices_[kMostProducts];
   Index terms_[kMostProducts + 1];  // of each slice, and of the next pass's first
 };
 
-void compute_packed(const Gemm& g, const LeftOperands& lefts, const Piece& piece, Index strip_rows, float* packed,
-                    float* sums) {
+void compute_packed(const Gemm& g, const LeftOperands& lefts, const Piece& piece, Index strip_rows,
+                    const Scratch& scratch) {
   const auto [rows, columns] = piece;
   const Index stride = round_up(columns.size(), kLanes);
-  Position position{.term = next_term(g, 0, piece), .word = 0};
+  Position position{.term = next_term(g, 0, piece)};
   for (bool is_first = true;; is_first = false) {
-    Pass pass(g, lefts, piece, position, packed);
+    Pass pass(g, lefts, piece, position, scratch.packed);
     const bool is_only = is_first && pass.is_last();  // then each strip's sums take the place of the last one's
     for (Index row = rows.begin; row < rows.end; row += strip_rows) {
       const Range strip{.begin = row, .end = min(row + strip_rows, rows.end)};
-      float* strip_sums = is_only ? sums : sums + (row - rows.begin) * stride;
+      const Index held_row = is_only ? 0 : row - rows.begin;
+      const Target sums{.data = scratch.sums + held_row * stride, .stride = stride};
+      const Target whole{.data = scratch.whole + held_row * scratch.whole_stride, .stride = scratch.whole_stride};
       if (pass.is_last()) prefetch_for_finish(g, strip, columns);
-      pass.multiply_strip(strip, {.data = strip_sums, .stride = stride, .add = !is_first});
-      if (pass.is_last()) finish(g, strip, columns, strip_sums, stride);
+      pass.multiply_strip(strip, sums, whole);
+      if (pass.is_last()) finish(g, strip, columns, sums.data, stride);
     }
     if (pass.is_last()) return;
     position = pass.end();
@@ -169,10 +200,10 @@ void for_pieces(const Gemm& g, const Blocking& b, Range chunk, Index share, Body
   const Range rows{.begin = top, .end = min(top + b.thread_rows, chunk.end)};
   if (rows.size() <= 0) return;
   const Index place = share % b.grid_width;
-  const Index end = min(b.panels * (place + 1) / b.grid_width * kPanel, g.out.columns);
-  for (Index column = b.panels * place / b.grid_width * kPanel; column < end;) {
+  const Index end = min(b.panels * (place + 1) / b.grid_width * b.panel, g.out.columns);
+  for (Index column = b.panels * place / b.grid_width * b.panel; column < end;) {
     const Index cut = next_cut(g, column, end);
-    const Range columns{.begin = column, .end = min(cut, column + even_share(cut - column, b.widest, kPanel))};
+    const Range columns{.begin = column, .end = min(cut, column + even_share(cut - column, b.widest, b.panel))};
     body(Piece{.rows = rows, .columns = columns});
     column = columns.end;
   }
@@ -181,16 +212,21 @@ void for_pieces(const Gemm& g, const Blocking& b, Range chunk, Index share, Body
 void compute_chunk(const Gemm& g, Range chunk, int threads) {
   const LeftOperands lefts(g, chunk, threads);
   const Blocking b = blocking_for(g, chunk.size(), threads);
-  const Buffer packed(b.packs ? b.pass_words * b.widest : 0, threads);
+  const Index covered = b.widest + b.overhang;
+  const Index whole_stride = b.overhang ? covered : 0;
+  const Buffer packed(b.packs ? b.pass_words * covered : 0, threads);
   const Buffer sums(b.sum_rows * b.widest, threads);
+  const Buffer whole(b.sum_rows * whole_stride, threads);
   parallel(threads, threads, [&](Index, Index first, Index last) {
-    for (Index share = first; share < last; ++share)
+    for (Index share = first; share < last; ++share) {
+      const Scratch scratch{packed[share], sums[share], whole[share], whole_stride};
       for_pieces(g, b, chunk, share, [&](const Piece& piece) {
         if (b.packs)
-          compute_packed(g, lefts, piece, b.strip_rows, packed[share], sums[share]);
+          compute_packed(g, lefts, piece, b.strip_rows, scratch);
         else
-          compute_unpacked(g, lefts, piece, sums[share]);
+          compute_unpacked(g, lefts, piece, scratch);
       });
+    }
   });
 }
 

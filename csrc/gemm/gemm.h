@@ -8,24 +8,24 @@
 namespace pyfact {
 
 // The arithmetic of a term. With bf16 its operands may be rounded to that; the sums stay fp32.
-enum class DotKind { f32, bf16 };
+enum class DotKind { f32, bf16, int8 };
 
 // How a term's right operand is stored.
-enum class Codec { dense };
+enum class Codec { dense, rotated };
 
 struct Weight {
-  Matrix values;
+  Matrix values;  // if they are rotated, their memory goes on to the end of the last column's rotation
   Codec codec = Codec::dense;
+  const float* scales = nullptr;  // one for each column, with that padding
 };
 
 // Adds a b to the output's columns from `column` on.
-// Terms that follow each other with one Dot and one codec are summed in that Dot's accumulator, and then made floats.
-// So those whose accumulator is not fp32 must come first on their columns.
 struct Term {
   Matrix a;
   Weight b;
   Index column;
   DotKind dot;
+  const float* row_scales = nullptr;  // of an `a` in int8
 };
 
 // out = residual + scaling * (start + the terms + the gathered updates + bias)

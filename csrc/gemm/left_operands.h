@@ -28,13 +28,7 @@ class LeftOperands {
  private:
   static Index staged_stride(const Term& term) { return round_up(words_of(term), kLanes); }
 
-  static bool is_readable_in_place(const Term& term) {
-    const Matrix& a = term.a;
-    if (a.type != kernels_of(term).entry_type || !has_contiguous_rows(a)) return false;
-    const auto is_whole_words = [](std::uintptr_t bytes) { return bytes % sizeof(float) == 0; };
-    return is_whole_words(reinterpret_cast<std::uintptr_t>(a.data)) && is_whole_words(a.columns * size_of(a.type)) &&
-           is_whole_words(a.row_stride * size_of(a.type));
-  }
+  static bool is_readable_in_place(const Term& term) { return lies_in_words(term.a, kernels_of(term).entry_type); }
 
   // Several weights in a row may share their left operand.
   bool repeats_the_last(Index index) const {

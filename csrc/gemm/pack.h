@@ -19,6 +19,14 @@ constexpr Index padded_words(Index entries) {
   return round_up(words_in<Dot>(entries), Dot::RegisterTile::kStepWords);
 }
 
+// Whether a left operand can be read as it lies by a Dot with such entries.
+inline bool lies_in_words(const Matrix& m, Type entry_type) {
+  if (m.type != entry_type || !has_contiguous_rows(m)) return false;
+  const auto is_whole_words = [](std::uintptr_t bytes) { return bytes % sizeof(float) == 0; };
+  return is_whole_words(reinterpret_cast<std::uintptr_t>(m.data)) && is_whole_words(m.columns * size_of(m.type)) &&
+         is_whole_words(m.row_stride * size_of(m.type));
+}
+
 // Compiles a loop twice, so that the usual case, entries of the Dot's own type, has no test of the type in it.
 template <class Dot, class Loop>
 PYFACT_INLINE void split_on_type(Type type, Loop loop) {

@@ -4,6 +4,7 @@
 #include "gemm/dense.h"
 #include "gemm/few_rows.h"
 #include "gemm/pack.h"
+#include "gemm/rotated.h"
 
 namespace pyfact::PYFACT_LEVEL {
 
@@ -12,11 +13,13 @@ struct TermKernels {
   Index entries_per_word;
   Index strip_rows;
   Index step_words;
+  Index column_step;
   void (*pack_left)(Dense, float* out, Index stride);
   Right (*pack_right)(const Weight&, Range columns, Range entries, float* out);
   void (*multiply)(Index rows, Index columns, const Product*, Index count, Target);
   void (*add_unpacked)(Index rows, Left, const Weight&, Range columns, float* out, Index stride);
-  void (*to_floats)(const Term&, Range rows, Range columns, Target);
+  // If there is one, each term is summed apart, in `whole`, on whole steps of columns.
+  void (*to_floats)(const Term&, Range rows, Range columns, Target whole, Target sums);
 };
 
 template <class Dot, class Source>
@@ -30,7 +33,8 @@ constexpr TermKernels kKernelsFor{
     .entries_per_word = Dot::kEntries,
     .strip_rows = Dot::RegisterTile::kRows,
     .step_words = Dot::RegisterTile::kStepWords,
-    .pack_left = pack_left<Dot>,
+    .column_step = Source::kColumnStep,
+    .pack_left = Dot::kShift ? nullptr : pack_left<Dot>,
     .pack_right = pack_part<Dot, Source>,
     .multiply = Dot::RegisterTile::template multiply<Dot>,
     .add_unpacked = add_unpacked<Dot, Source>,
@@ -42,6 +46,7 @@ inline const TermKernels& kernels_of(const Term& term) {
   const auto is = [&](DotKind dot, Codec codec) { return term.dot == dot && term.b.codec == codec; };
   if (is(DotKind::f32, Codec::dense)) return kKernelsFor<F32, Dense>;
   if (is(DotKind::bf16, Codec::dense)) return kKernelsFor<Bf16, Dense>;
+  if (is(DotKind::int8, Codec::rotated)) return kKernelsFor<Int8, Rotated>;
   __builtin_trap();
 }
 

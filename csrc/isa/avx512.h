@@ -3,6 +3,7 @@
 
 #include "isa/parts/avx512_vectors.h"
 #include "isa/parts/widened_bf16.h"
+#include "isa/parts/widened_int8.h"
 
 namespace pyfact::PYFACT_LEVEL {
 

@@ -8,6 +8,7 @@
   apply(portable, __VA_ARGS__)        \
   apply(avx2, __VA_ARGS__)            \
   apply(avx512, __VA_ARGS__)          \
+  apply(avx512_vnni, __VA_ARGS__)     \
   apply(avx512_bf16, __VA_ARGS__)     \
   apply(amx, __VA_ARGS__)
 #else

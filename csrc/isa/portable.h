@@ -19,7 +19,16 @@ PYFACT_INLINE void stream(float* p, Vec v) { store(p, v); }
 PYFACT_INLINE void drain() {}
 
 PYFACT_INLINE Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
-PYFACT_INLINE Vec from_flags(Flags flags) { return __builtin_convertvector(__builtin_convertvector(flags, Ints), Vec); }
+PYFACT_INLINE Bits widen(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+PYFACT_INLINE Bytes to_int8(Vec v) { return __builtin_convertvector((Bits)(v + 12582912.f), Bytes); }
+
+// A product of two bytes fits in 16 bits.
+PYFACT_INLINE Ints multiply_pairs(Shorts a, Shorts b) {
+  const Bits products = (Bits)(a * b);
+  return ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+}
 
 PYFACT_INLINE Vec from_f16(Halves halves) {
   const Bits bits = widen(halves);
@@ -40,3 +49,5 @@ PYFACT_INLINE Halves to_f16(Vec v) {
 PYFACT_INLINE void release_registers() {}
 
 }  // namespace pyfact::PYFACT_LEVEL
+
+#include "isa/parts/widened_int8.h"  // it builds on the above

@@ -3,13 +3,11 @@
 #include "ops/gathered.h"
 
 #include "gemm/expand.h"
-#include "ops/prologue.h"
-#include "parallel.h"
+#include "ops/row_tiles.h"
 
 namespace pyfact::PYFACT_LEVEL {
 namespace {
 
-constexpr Index kTileRows = 16;
 constexpr Index kRankTile = 16;                 // the most that a down record has
 constexpr int kRanks = 4, kRows = kLanes / kRanks;  // as many sums as a vector has lanes
 
@@ -63,18 +61,17 @@ void take_down(const DownRecord& down, const float* values, const Matrix& z, con
 }  // namespace
 
 // z = prologue(x), and each row's t from its own adapter. A row whose adapter lacks a site leaves that part of t alone.
-void shrink(const Prologue& p, const Gathered& g, Matrix z, int threads) {
-  const Index width = output_width(p), stride = round_up(width, 32) + 16;
+void shrink(const Prologue& p, const Gathered& g, const GemmInput& out, int threads) {
+  const Index width = output_width(p);
   threads = threads_for(p.x.rows * width * ceil_div(g.t.columns + 1, kRanks), threads);
-  const Matrix ready = z.data && z.type == Type::f32 ? z : is_identity(p) && p.x.type == Type::f32 ? p.x : Matrix{};
-  const Buffer staged(ready.data ? 0 : kTileRows * stride, threads);
+  const Activations activations(p, out, threads);
+  const bool widens = out.type != Type::f32;
+  const Tiles widened(widens ? width : 0, threads);
 
   const auto take_tile = [&](Index thread, const Run& run, Index row, Index rows) {
-    const Matrix tile = ready.data ? part_of(ready, row, rows, 0, width) : matrix_of(staged[thread], rows, width, stride);
-    for (Index i = 0; i < rows && (z.data || !ready.data); ++i) {
-      if (p.gamma.data) measure_row(p, row + i);
-      apply_prologue(p, row + i, {ready.data ? nullptr : staged[thread] + i * stride, row_of(z, row + i)});
-    }
+    const Matrix z = activations.compute(thread, row, rows);
+    const Matrix tile = widens ? widened.of(thread, rows) : z;
+    if (widens) copy(z, tile);
     for (Index index = 0; index < g.site_count; ++index)
       for (const DownRecord& down : run.downs(g.sites[index].number))
         take_down(down, run.values, tile, part_of(g.t, row, rows, index * g.depth + down.slot, down.rank));

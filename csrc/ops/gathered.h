@@ -47,6 +47,6 @@ struct Gathered {
   Matrix t;
 };
 
-PYFACT_KERNEL(shrink, const Prologue&, const Gathered&, Matrix z)
+PYFACT_KERNEL(shrink, const Prologue&, const Gathered&, const GemmInput&)
 
 }  // namespace pyfact

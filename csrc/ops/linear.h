@@ -32,6 +32,8 @@ struct OutputBackward {
   Matrix dy, scaled;  // `scaled` receives dy times the scaling
   Matrix dt;
   float *dcore, *dup;
+  const Rounding* roundings;  // of `scaled`, one for each weight in int8
+  Index rounding_count;
 };
 
 struct InputBackward {
@@ -40,7 +42,7 @@ struct InputBackward {
   float* ddown;
 };
 
-PYFACT_KERNEL(input_forward, const Prologue&, const Update*, Matrix z)
+PYFACT_KERNEL(input_forward, const Prologue&, const Update*, const GemmInput&)
 PYFACT_KERNEL(input_backward, const Prologue&, const Update*, const InputBackward&)
 PYFACT_KERNEL(output_backward, const Scaling&, const Update*, const OutputBackward&)
 

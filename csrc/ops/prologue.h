@@ -23,19 +23,8 @@ inline void measure_row(const Prologue& p, Index row) {
   p.stats[2 * row + 1] = 1 / __builtin_sqrtf(sum(squares) / width + p.eps);
 }
 
-// The prologue's output goes to each of these that is present.
-struct Outputs {
-  float* exact;
-  Row stored;
-
-  PYFACT_INLINE void set(Index i, Vec v, Index n) const {
-    if (exact) store(exact + i, v, n);
-    if (stored) stored.set(i, v, n);
-  }
-};
-
 // A norm's row must have been measured.
-inline void apply_prologue(const Prologue& p, Index row, const Outputs z) {
+inline void apply_prologue(const Prologue& p, Index row, const Row z) {
   const Index width = output_width(p);
   const Row x = row_of(p.x, row), gamma = row_of(p.gamma, 0), beta = row_of(p.beta, 0);
   if (gamma) {
@@ -54,15 +43,15 @@ inline void apply_prologue(const Prologue& p, Index row, const Outputs z) {
   });
 }
 
-// dx = addend + the gradient through the prologue. dx may be dz itself. It recomputes z on the way.
-inline void prologue_backward(const Prologue& p, Index row, const Row dz, const Row addend, const Row dx, const Outputs z) {
+// dx = addend + the gradient through the prologue. dx may be dz itself. It recomputes z on the way, if that is present.
+inline void prologue_backward(const Prologue& p, Index row, const Row dz, const Row addend, const Row dx, const Row z) {
   const Index width = output_width(p);
   const Row x = row_of(p.x, row), gamma = row_of(p.gamma, 0);
   const auto emit = [=](Index i, Vec v, Index n) __attribute__((always_inline)) {
     dx.set(i, addend ? v + addend.get(i, n) : v, n);
   };
   if (gamma) {
-    if (z.exact || z.stored) apply_prologue(p, row, z);
+    if (z) apply_prologue(p, row, z);
     const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
     Vec plain = {}, weighted = {};
     for_vectors(width, PYFACT_LANES_BODY(i, n) {
@@ -80,7 +69,7 @@ inline void prologue_backward(const Prologue& p, Index row, const Row dz, const 
     for_vectors(width, PYFACT_LANES_BODY(i, n) {
       const Activated a = activate(x.get(i, n));
       const Vec g = dz.get(i, n), other = gated ? x.get(width + i, n) : splat(1);
-      z.set(i, gated ? a.value * other : a.value, n);
+      if (z) z.set(i, gated ? a.value * other : a.value, n);
       emit(i, gated ? g * other * a.slope : g * a.slope, n);
       if (gated) emit(width + i, g * a.value, n);
     });

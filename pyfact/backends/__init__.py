@@ -21,7 +21,7 @@ VARIANTS = {
     "auto": (),
     "reference": (),
     "triton": ("fused", "cublas"),
-    "cpp": ("portable", "avx2", "avx512", "avx512_bf16", "amx", "library"),
+    "cpp": ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx", "library"),
 }
 
 

@@ -125,10 +125,15 @@ class LinearGrads(NamedTuple, Generic[T]):
     up: T
 
 
+def _as_operand(rows: Tensor, call: LinearCall[Tensor], dtype: torch.dtype) -> Tensor:
+    """Rounding to int8 magnifies any difference, so it starts from the call's dtype, whatever `dtype` is."""
+    return (rows.to(call.dtype) if rotated.is_rotated(call.weights[0]) else rows).to(dtype)
+
+
 def frozen_product(call: LinearCall[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
     """z and z weights^T + biases as rows, and a norm's statistics."""
     z, stats = apply_prologue(call.x, call.prologue)
-    z = as_rows(z).to(dtype)
+    z = _as_operand(as_rows(z), call, dtype)
     if not call.matrices:
         return z, z.new_zeros((z.shape[0], call.weights[0].shape[0])), stats
     layers = zip(call.weights, call.biases, strict=True)
@@ -167,13 +172,13 @@ class LinearTwin:
     def linear_at_once(
         self,
         x: Tensor,
-        weight: Tensor | None,
+        weight: Weight[Tensor] | None,
         addend: Tensor | None,
         updates: Sequence[Update[Tensor]],
         shares: Sequence[Sequence[Band]],
         scale: float,
     ) -> Tensor | None:
-        """x weight^T + addend, with each update on its share of the bands, or None to leave that to a node.
+        """x weight^T + addend, with any updates on their shares of the bands, or None to leave that to a node.
 
         It serves up to `rows_at_once` rows without gradients, such as a decoded token, for which even a record takes
         too long. The operands are unchecked. Without a weight, the addend is a layer's output and may be overwritten.
@@ -198,7 +203,7 @@ class LinearTwin:
     ) -> LinearGrads[Tensor | None]:
         """dy comes in pieces that lie side by side. A frozen linear without a prologue gets an x of no size."""
         dtype = working_dtype(call.dtype, dy[0])
-        rows = as_rows(apply_scaling(joined(dy), call.scaling)).to(dtype)
+        rows = _as_operand(as_rows(apply_scaling(joined(dy), call.scaling)), call, dtype)
         dz = _frozen_backward(call, rows) if wanted.x else None
         dx = ddown = dcore = dup = None
         if call.adaptation is not None:

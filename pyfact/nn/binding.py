@@ -97,7 +97,7 @@ class Binding:
             return self._int8_linear(x, stored, bias, training)
         if not self.switch.on:
             return F.linear(x, stored, bias)
-        if is_plain_tensor(stored) and (y := self._at_once(x, stored, bias, training)) is not None:
+        if is_plain_tensor(stored) and (y := self._at_once(x, Weight(stored), bias, training)) is not None:
             return y
         weight = self._operand(None, stored, x)
         if not isinstance(weight, str):
@@ -131,7 +131,9 @@ class Binding:
             return "it is being exported or transformed"
         return weights.operand(layer, stored, checks.autocast_dtype(x) or x.dtype, x.shape[:-1], kind)
 
-    def _at_once(self, x: Tensor, weight: Tensor | None, addend: Tensor | None, training: bool) -> Tensor | None:
+    def _at_once(
+        self, x: Tensor, weight: Weight[Tensor] | None, addend: Tensor | None, training: bool
+    ) -> Tensor | None:
         """None unless the back end takes this call without a node. `explain` is told of the same back end by a node."""
         if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
             return None

@@ -29,7 +29,8 @@ def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
 
 def test_the_level_in_use_is_the_widest_that_torch_sees():
     widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    widest += "_bf16" * processor.is_native(torch.bfloat16)
+    if widest == "avx512" and torch.cpu._is_vnni_supported():
+        widest += "_bf16" if processor.is_native(torch.bfloat16) else "_vnni"
     assert backends.load("cpp").level == ("amx" if torch.cpu._init_amx() else widest)
 
 

@@ -189,7 +189,7 @@ def test_an_update_added_in_place(rows, backend, dtype):
     y = random(rows, 83).to(dtype)
     update = oracle.dense_weight(torch.zeros(74, 50).double(), u.double(), v.double(), core.double(), scale=0.7)
     expected = y + F.pad(x.double() @ update.T, (9, 0))
-    backends.load(backend).add_update(y, x, Update(u, (core,), v), [Band(9, 74)], 0.7)
+    backends.load(backend).linear_at_once(x, None, y, [Update(u, (core,), v)], [[Band(9, 74)]], 0.7)
     oracle.assert_near(y, expected, oracle.TOLERANCE[dtype])
 
 
@@ -199,10 +199,10 @@ def test_an_update_added_in_place(rows, backend, dtype):
 def test_a_few_rows_with_their_frozen_product(transposed, rows, backend, dtype, poisoned):
     oracle.device_for(backend)
     x, weight, bias = (t.to(dtype) for t in (random(rows, 50), random(74, 50, fan_in=50), random(74)))
-    a, b, y = random(5, 50, fan_in=50), random(74, 5, fan_in=5), torch.empty(rows, 74, dtype=dtype)
+    a, b = random(5, 50, fan_in=50), random(74, 5, fan_in=5)
     expected = F.linear(x.double(), weight + 0.7 * b.double() @ a.double(), bias.double())
     weight, down = (weight.T.contiguous().T, a.T) if transposed else (weight, a.T.contiguous())
-    backends.load(backend).add_update(y, x, Update(down, (), b), [Band(0, 74)], 0.7, weight, bias)
+    y = backends.load(backend).linear_at_once(x, Weight(weight), bias, [Update(down, (), b)], [[Band(0, 74)]], 0.7)
     oracle.assert_near(y, expected, oracle.TOLERANCE[dtype])
 
 

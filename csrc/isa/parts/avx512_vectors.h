@@ -20,10 +20,13 @@ PYFACT_INLINE void stream(float* p, Vec v) { _mm512_stream_ps(p, v); }
 PYFACT_INLINE void drain() { _mm_sfence(); }
 
 PYFACT_INLINE Bits widen(Halves halves) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves); }
+PYFACT_INLINE Bits widen(Bytes bytes) { return (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)bytes); }
 
-PYFACT_INLINE Vec from_flags(Flags flags) {
-  return __builtin_convertvector((Ints)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)flags), Vec);
+PYFACT_INLINE Bytes to_int8(Vec v) {
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, _mm512_maskz_cvtps_epi32(0xffff, v));
 }
+
+PYFACT_INLINE Ints multiply_pairs(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 PYFACT_INLINE Vec from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
 PYFACT_INLINE Halves to_f16(Vec v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT); }

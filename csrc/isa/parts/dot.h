@@ -41,8 +41,9 @@ struct VectorTile;  // in gemm/tile.h, which shows what a register tile has
 
 // A `Line` is a run of a Source's entries as they lie in memory: see gemm/dense.h.
 struct F32 {
-  static constexpr Type kType = Type::f32;  // of an entry
-  static constexpr Index kEntries = 1;      // in a word
+  static constexpr Type kType = Type::f32;   // of an entry
+  static constexpr Index kEntries = 1;       // in a word
+  static constexpr std::uint8_t kShift = 0;  // that an entry gains as it is read
   using Sums = Vec;
   using RegisterTile = VectorTile;
 

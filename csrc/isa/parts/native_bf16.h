@@ -11,6 +11,7 @@ PYFACT_INLINE Halves to_bf16(Vec v) { return (Halves)_mm512_cvtneps_pbh(v); }
 struct VectorBf16 {
   static constexpr Type kType = Type::bf16;
   static constexpr Index kEntries = 2;
+  static constexpr std::uint8_t kShift = 0;
   using Sums = Vec;
   using RegisterTile = VectorTile;
 

@@ -15,7 +15,8 @@ using Vec = float __attribute__((vector_size(4 * PYFACT_LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * PYFACT_LANES)));
 using Ints = std::int32_t __attribute__((vector_size(4 * PYFACT_LANES)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * PYFACT_LANES)));
-using Flags = std::uint8_t __attribute__((vector_size(PYFACT_LANES)));
+using Shorts = std::int16_t __attribute__((vector_size(4 * PYFACT_LANES)));
+using Bytes = std::uint8_t __attribute__((vector_size(PYFACT_LANES)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -92,6 +93,26 @@ PYFACT_INLINE Vec zip(Vec a, Vec b) {
   return __builtin_shufflevector(a, b, PYFACT_ZIP(from));
 #else
   return __builtin_shuffle(a, b, Ints{PYFACT_ZIP(from)});
+#endif
+}
+
+#define PYFACT_FOUR_PARTNERS(first, d) (first) ^ d, (first + 1) ^ d, (first + 2) ^ d, (first + 3) ^ d
+#if PYFACT_LANES == 16
+#define PYFACT_PARTNERS(d) \
+  PYFACT_FOUR_PARTNERS(0, d), PYFACT_FOUR_PARTNERS(4, d), PYFACT_FOUR_PARTNERS(8, d), PYFACT_FOUR_PARTNERS(12, d)
+#elif PYFACT_LANES == 8
+#define PYFACT_PARTNERS(d) PYFACT_FOUR_PARTNERS(0, d), PYFACT_FOUR_PARTNERS(4, d)
+#else
+#define PYFACT_PARTNERS(d) PYFACT_FOUR_PARTNERS(0, d)
+#endif
+
+// Lane i gets lane i ^ Distance.
+template <int Distance>
+PYFACT_INLINE Vec partners(Vec v) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, PYFACT_PARTNERS(Distance));
+#else
+  return __builtin_shuffle(v, Ints{PYFACT_PARTNERS(Distance)});
 #endif
 }
 

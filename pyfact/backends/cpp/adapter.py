@@ -7,9 +7,9 @@ from ...calls.adapter import AdapterCall, AdapterGrads, AdapterState
 from ...calls.neighbours import Prologue
 from ...calls.operands import as_rows, buffer_if, summed
 from . import extension as c
-from .extension import kernels, matrix
+from .extension import kernels
 from .gemm import Term
-from .neighbours import prologue_of
+from .neighbours import prologue_of, written_to
 from .norm import CppNorm
 
 
@@ -19,7 +19,7 @@ class CppAdapter(CppNorm):
         pre = x.new_empty((len(x), len(call.down)), dtype=call.dtype)
         self.gemm(pre, [Term(x, call.down.T)], call.dtype, bias=call.down_bias)
         hidden = torch.empty_like(pre) if keeps_pre else pre
-        kernels.input_forward(self.machine, prologue_of(pre, Prologue(None, call.activation)), None, matrix(hidden))
+        kernels.input_forward(self.machine, prologue_of(pre, Prologue(None, call.activation)), None, written_to(hidden))
         y = self.gemm(
             torch.empty_like(call.x, dtype=call.out_dtype),
             [Term(hidden, summed(call.ups).T)],

@@ -27,7 +27,7 @@ try:
 except ImportError as error:
     raise ImportError(_why_missing(error)) from error
 
-TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int8: 4}
 
 # address, type, rows, columns, row stride, column stride. It does not keep the tensor alive.
 Matrix = tuple[int, int, int, int, int, int]
@@ -67,6 +67,32 @@ class Prologue(NamedTuple):
     activation: int
     gated: bool
     rms: bool
+
+
+class Rounding(NamedTuple):
+    """values * scales = (these columns of a wide array, rotated) * gain"""
+
+    column: int
+    width: int
+    gain: Matrix | None
+    values: Matrix
+    scales: Matrix
+
+
+class GemmInput(NamedTuple):
+    """Where a prologue's output goes, once it has this type."""
+
+    type: int
+    z: Matrix | None = None
+    rounding: Rounding | None = None
+
+
+class Scales(NamedTuple):
+    """Of a term in int8. `width` is its number of columns without their padding."""
+
+    rows: Matrix
+    columns: Matrix | None
+    width: int
 
 
 class Scaling(NamedTuple):

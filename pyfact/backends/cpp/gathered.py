@@ -9,8 +9,11 @@ from ...calls.neighbours import Prologue
 from ...calls.operands import rows_in
 from . import extension as c
 from .extension import kernels, matrix
-from .linear import CppLinear, gemm_input
+from .frozen import forward_product
+from .linear import CppLinear
 from .neighbours import prologue_of
+
+_IN_FP32 = c.GemmInput(c.TYPES[torch.float32])
 
 
 def _gathered(gathered: Gathered, t: Tensor) -> c.Gathered:
@@ -29,17 +32,19 @@ class CppGathered(CppLinear):
     def gathered_linear(self, call: LinearCall[Tensor], gathered: Gathered) -> Tensor:
         if not gathered.depth:
             return self.linear(call, False)[0]
-        t, stats, (z, unwritten) = _narrow_for(gathered, call.x), LinearState.allocate(call).stats, gemm_input(call)
+        t = _narrow_for(gathered, call.x)
+        stats = LinearState.allocate(call).stats
+        product, out = forward_product(call)
         described = _gathered(gathered, t)
-        kernels.shrink(self.machine, prologue_of(call.x, call.prologue, stats), described, unwritten)
-        return self._output(call, z, gathered=described)
+        kernels.shrink(self.machine, prologue_of(call.x, call.prologue, stats), described, out)
+        return self._output(call, product, gathered=described)
 
     def add_gathered(self, y: Tensor, x: Tensor, gathered: Gathered, dtype: torch.dtype) -> None:
         if gathered.depth:
             t, out, machine = _narrow_for(gathered, x), matrix(y), self.machine
             described = _gathered(gathered, t)
-            kernels.shrink(machine, prologue_of(x, Prologue()), described, None)
+            kernels.shrink(machine, prologue_of(x, Prologue()), described, _IN_FP32)
             kernels.gemm(machine, out, [], None, c.Epilogue(start=out), False, described)
 
     def gathered_head(self, out: Tensor, x: Tensor, gathered: Gathered) -> None:
-        kernels.shrink(self.machine, prologue_of(x, Prologue()), _gathered(gathered, out), None)
+        kernels.shrink(self.machine, prologue_of(x, Prologue()), _gathered(gathered, out), _IN_FP32)

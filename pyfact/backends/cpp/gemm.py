@@ -48,6 +48,7 @@ class Term(NamedTuple):
     a: Tensor
     b: Tensor
     column: int = 0
+    scales: c.Scales | None = None  # of operands in int8
 
 
 def with_a_unit_stride(tensor: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def with_a_unit_stride(tensor: Tensor) -> Tensor:
 
 def _library_product(out: Tensor, products: Sequence[Term], dtype: torch.dtype) -> Tensor:
     total = as_rows(out if out.dtype == dtype else torch.empty_like(out, dtype=dtype))
-    for index, (a, b, column) in enumerate(products):
+    for index, (a, b, column, _) in enumerate(products):
         adds = index > 0 and column == products[index - 1].column
         total.narrow(1, column, b.shape[1]).addmm_(a.to(dtype), b.to(dtype), beta=int(adds))
     return total
@@ -89,14 +90,17 @@ class Multiplier:
         scaling: c.Scaling | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """out = residual + scaling * (products + low rank + gathered updates + bias)"""
+        """out = residual + scaling * (products + low rank + gathered updates + bias)
+
+        A product in int8 is always ours.
+        """
         start = None
-        if products and not self.own_gemm[dtype]:
+        if products and not self.own_gemm[dtype] and products[0].scales is None:
             start, products = _library_product(out, products, dtype), []
             if out.dtype == dtype and all(extra is None for extra in (low_rank, gathered, bias, scaling, residual)):
                 return out
-        operands = [(with_a_unit_stride(a), with_a_unit_stride(b), column) for a, b, column in products]
-        terms = [(matrix(a), matrix(b), column) for a, b, column in operands]
+        operands = [(with_a_unit_stride(a), with_a_unit_stride(b), *rest) for a, b, *rest in products]
+        terms = [(matrix(a), matrix(b), *rest) for a, b, *rest in operands]
         epilogue = c.Epilogue(maybe(start), maybe(bias), scaling, maybe(residual))
         kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16, gathered)
         return out

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...calls.linear import LinearCall, LinearGrads, LinearState, narrow_widths
-from ...calls.operands import Band, as_rows, buffer_if, joined, rows_in, side_by_side
+from ...calls.operands import Band, as_rows, buffer_if, joined, side_by_side
 from ...calls.updates import Update
+from ...weights import Weight, rotated
 from . import extension as c
 from .extension import kernels, matrix, maybe
-from .gemm import Multiplier, Term, with_a_unit_stride
+from .frozen import Product, backward_product, forward_product
+from .gemm import Multiplier, with_a_unit_stride
 from .neighbours import prologue_of, scaling_of
 
 
@@ -45,22 +47,14 @@ def _update(call: LinearCall[Tensor], factors: WideFactors | None, state: Linear
     )
 
 
-def gemm_input(call: LinearCall[Tensor]) -> tuple[Tensor, c.Matrix | None]:
-    """z, and its description if it is yet to be written."""
-    if call.prologue.is_identity and call.x.dtype == call.dtype:
-        return as_rows(call.x), None
-    z = call.x.new_empty((rows_in(call.x), call.weights[0].shape[1]), dtype=call.dtype)
-    return z, matrix(z)
-
-
 def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
     if len(call.biases) == 1 or all(bias is None for bias in call.biases):
         return call.biases[0]
-    return torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(call.matrices, call.biases, strict=True)])
+    layers = zip(call.weights, call.biases, strict=True)
+    return torch.cat([call.x.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in layers])
 
 
 class CppLinear(Multiplier):
-    codecs = frozenset({"called"})
     rows_at_once = 32  # up to here, describing a call to the executor takes longer than fusing it saves
 
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:
@@ -69,23 +63,23 @@ class CppLinear(Multiplier):
         if call.adaptation is not None and call.adaptation.noise:
             torch.ge(joined(call.adaptation.noise), call.adaptation.dropout, out=state.keep)
         update = _update(call, factors, state)
-        z, unwritten = gemm_input(call)
-        if update or unwritten:
-            kernels.input_forward(self.machine, prologue_of(call.x, call.prologue, state.stats), update, unwritten)
-        return self._output(call, z, low_rank=(update.h, update.up) if update else None), state
+        product, out = forward_product(call)
+        if update or out.z or out.rounding:
+            kernels.input_forward(self.machine, prologue_of(call.x, call.prologue, state.stats), update, out)
+        return self._output(call, product, low_rank=(update.h, update.up) if update else None), state
 
     def _output(
         self,
         call: LinearCall[Tensor],
-        z: Tensor,
+        product: Product,
         *,
         low_rank: tuple[c.Matrix, c.Side] | None = None,
         gathered: c.Gathered | None = None,
     ) -> Tensor:
-        bands = side_by_side(call.weights)
+        width = side_by_side(call.weights)[-1].end
         return self.gemm(
-            z.new_empty((*call.x.shape[:-1], bands[-1].end), dtype=call.out_dtype),
-            [Term(z, weight.T, band.start) for weight, band in zip(call.matrices, bands, strict=False)],
+            call.x.new_empty((*call.x.shape[:-1], width), dtype=call.out_dtype),
+            product.terms,
             call.dtype,
             low_rank=low_rank,
             gathered=gathered,
@@ -109,7 +103,10 @@ class CppLinear(Multiplier):
         ddown, dcore, dup = map(buffer_if, wanted[1:], factors or (None, None, None))
         dt = rows.new_empty((len(rows), narrow_widths(call)[0]), dtype=call.dtype)
         scaled = None if call.scaling is None and rows.dtype == call.dtype else torch.empty_like(rows, dtype=call.dtype)
-        if update or scaled is not None:
+        product, roundings = Product(()), list[c.Rounding]()
+        if wanted.x:
+            product, roundings = backward_product(call, rows if scaled is None else scaled)
+        if update or roundings or scaled is not None:
             kernels.output_backward(
                 *(self.machine, scaling_of(call.scaling), update),
                 dy=matrix(rows),
@@ -117,16 +114,15 @@ class CppLinear(Multiplier):
                 dt=matrix(dt),
                 dcore=maybe(dcore),
                 dup=maybe(dup),
+                roundings=roundings,
             )
-        if scaled is not None:
-            rows = scaled
         dz = dx = None
         if wanted.x:
             joins = prologue.is_identity and addend is not None  # then the GEMM's epilogue adds it
             shape = (*dy[0].shape[:-1], call.weights[0].shape[1])
             dz = dx = self.gemm(
                 rows.new_empty(shape, dtype=addend.dtype if joins and addend is not None else call.dtype),
-                [Term(band.of(rows), w) for band, w in zip(side_by_side(call.weights), call.matrices, strict=False)],
+                product.terms,
                 call.dtype,
                 low_rank=(matrix(dt), update.down) if update else None,
                 residual=addend if joins else None,
@@ -148,61 +144,63 @@ class CppLinear(Multiplier):
     def linear_at_once(
         self,
         x: Tensor,
-        weight: Tensor | None,
+        weight: Weight[Tensor] | None,
         addend: Tensor | None,
         updates: Sequence[Update[Tensor]],
         shares: Sequence[Sequence[Band]],
         scale: float,
     ) -> Tensor | None:
-        """One C++ call for each update. If there is only one, it may take the frozen product too."""
-        if updates[0].up.dtype != torch.float32:
+        """One C++ call for each update. The first may take the frozen product too."""
+        if updates and updates[0].up.dtype != torch.float32:
             return None
         x = x.contiguous()
+        taken = 0
         if weight is None:
             assert addend is not None
             y = addend.contiguous()
-        elif len(updates) == 1 and self._multiplies_few_rows(x, weight):
+        elif self._multiplies_few_rows(x, weight):
             y = x.new_empty((*x.shape[:-1], weight.shape[0]))
-            self.add_update(y, x, updates[0], shares[0], scale, weight, addend)
-            return y
+            self._at_once(y, x, updates[:1], shares, scale, weight, addend)
+            taken = 1
+        elif weight.codec is None and weight.values is not None:
+            y = F.linear(x, weight.values, addend)
         else:
-            y = F.linear(x, weight, addend)
-        for update, share in zip(updates, shares, strict=True):
-            self.add_update(y, x, update, share, scale)
+            return None
+        for index in range(taken, len(updates)):
+            self._at_once(y, x, updates[index : index + 1], shares[index:], scale)
         return y
 
-    def _multiplies_few_rows(self, x: Tensor, weight: Tensor) -> bool:
-        dtype = x.dtype
-        is_usual = dtype == weight.dtype and x.shape[-1] == weight.shape[1] and not torch.is_autocast_enabled("cpu")
-        return is_usual and self.own_gemm[dtype] and self.own_gemm_on_few_rows
+    def _multiplies_few_rows(self, x: Tensor, weight: Weight[Tensor]) -> bool:
+        if x.shape[-1] != weight.shape[1] or weight.values is None or torch.is_autocast_enabled("cpu"):
+            return False
+        if weight.codec is not None:
+            return weight.codec.name == rotated.CODEC
+        return x.dtype == weight.values.dtype and self.own_gemm[x.dtype] and self.own_gemm_on_few_rows
 
-    def add_update(
+    def _at_once(
         self,
         y: Tensor,
         x: Tensor,
-        update: Update[Tensor],
-        bands: Sequence[Band],
+        updates: Sequence[Update[Tensor]],
+        shares: Sequence[Sequence[Band]],
         scale: float,
-        weight: Tensor | None = None,
+        weight: Weight[Tensor] | None = None,
         bias: Tensor | None = None,
     ) -> None:
-        """y = the update on x, plus x weight^T + bias or, without a weight, y as it was.
+        """y = one update on x, or none, plus x weight^T + bias or, without a weight, y as it was.
 
         It runs for each linear of each decoded token, so it builds no record.
         """
-        down, cores, up = update
-        core = joined(cores, 0).contiguous() if cores else None
-        up = up.contiguous()
-        down = with_a_unit_stride(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
-        transposed = None if weight is None else with_a_unit_stride(weight).T
-        kernels.add_update(
-            (self.level, torch.get_num_threads()),
-            matrix(y),
-            matrix(x),
-            (matrix(down), down.shape[-2], ((0, x.shape[-1]),)),
-            maybe(core),
-            (matrix(up), up.shape[-2], bands),
-            scale,
-            maybe(transposed),
-            maybe(bias),
-        )
+        factors = values = scales = None
+        if updates:
+            down, cores, up = updates[0]
+            core = joined(cores, 0).contiguous() if cores else None
+            up = up.contiguous()
+            down = with_a_unit_stride(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
+            down_side = matrix(down), down.shape[-2], ((0, x.shape[-1]),)
+            factors = down_side, maybe(core), (matrix(up), up.shape[-2], shares[0]), scale
+        if weight is not None and weight.values is not None:
+            values = with_a_unit_stride(weight.values)
+            scales = weight.scales[0] if weight.scales else None
+        machine = self.level, torch.get_num_threads()
+        kernels.linear_at_once(machine, matrix(y), matrix(x), factors, maybe(values), maybe(scales), maybe(bias))

@@ -13,6 +13,10 @@ def prologue_of(x: Tensor, prologue: Prologue[Tensor], stats: Tensor | None = No
     return c.Prologue(matrix(x), maybe(weight), maybe(bias), eps, maybe(stats), activation, prologue.gated, rms)
 
 
+def written_to(z: Tensor) -> c.GemmInput:
+    return c.GemmInput(c.TYPES[z.dtype], matrix(z))
+
+
 def scaling_of(scaling: Scaling[Tensor] | None) -> c.Scaling | None:
     if scaling is None:
         return None

@@ -9,7 +9,7 @@ from ...calls.operands import rows_in
 from . import extension as c
 from .extension import kernels, matrix, maybe
 from .gemm import Multiplier
-from .neighbours import prologue_of
+from .neighbours import prologue_of, written_to
 
 
 class CppNorm(Multiplier):
@@ -22,7 +22,7 @@ class CppNorm(Multiplier):
     def norm(self, call: NormCall[Tensor]) -> tuple[Tensor, Tensor]:
         y = torch.empty_like(call.x, dtype=call.out_dtype)
         stats = y.new_empty((rows_in(y), 2), dtype=torch.float32)
-        kernels.input_forward(self.machine, prologue_of(call.x, Prologue(call.norm), stats), None, matrix(y))
+        kernels.input_forward(self.machine, prologue_of(call.x, Prologue(call.norm), stats), None, written_to(y))
         return y, stats
 
     def norm_backward(self, call: NormCall[Tensor], stats: Tensor, dy: Tensor, addend: Tensor | None) -> Tensor:
