@@ -30,6 +30,9 @@ BatchSize = Annotated[int | None, Option(help="Over all processes. Default: 32, 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run left in the output folder.")]
 Adapter = Annotated[str, Argument(metavar="DIR", help="An adapter's folder, or its Hub id.")]
 Backbone = Annotated[str | None, Option(help="The backbone, if it is not where the adapter says.")]
+Precision = Annotated[
+    str, Option(help="fp32, bf16, auto (bf16 on a GPU or CPU that has it), or int8: auto, with the blocks in int8.")
+]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be read.")]
 
 
@@ -68,7 +71,7 @@ def finetune(
     frame_temperature: Annotated[float | None, Option(help="Below 1, the default, the best frames count more.")] = None,
     rerank: Annotated[int | None, Option(help="Candidates per caption for the matching head. Default: 16.")] = None,
     preset: Annotated[str | None, Option(help="vtab: the FacT paper's settings.")] = None,
-    precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU or CPU that has it.")] = "auto",
+    precision: Precision = "auto",
     shard: Annotated[bool, Option("--shard", help="With several processes, use FSDP2 instead of DDP.")] = False,
     cuda_graph: Annotated[
         bool, Option("--cuda-graph", help="Replay steps as CUDA graphs. It has not run on a GPU yet.")
@@ -129,6 +132,7 @@ def vtab(
     epochs: Epochs = None,
     batch_size: BatchSize = None,
     image_size: ImageSize = None,
+    precision: Precision = "auto",
     seed: int = 0,
     out: Path = Path("runs/vtab"),
     overwrite: Overwrite = False,
@@ -137,7 +141,7 @@ def vtab(
     from .train.commands import vtab as recipe
 
     given = {"model": model, "method": method, "epochs": epochs, "batch_size": batch_size, "image_size": image_size}
-    settings = make_settings("vtab", seed=seed, **given)
+    settings = make_settings("vtab", precision=precision, seed=seed, **given)
     summary = recipe.run_vtab(settings, folder, out, scale or recipe.SCALES, rank or [8], overwrite)
     if is_main_process():
         print(recipe.format_table(summary))

@@ -8,6 +8,7 @@ from ..config import Config, FacTConfig, UniAdapterConfig
 
 METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "uniadapter")
 MAX_IMAGE_SIZE = 2048
+UNSHARDED_INT8 = "weights in int8 cannot be sharded: leave out --shard and FSDP, or choose another --precision"
 _LORA_ROLES = {"lora": ("q", "v"), "lora-all": None}
 _NO_EFFECT = ("cuda_graph", "cache_gb")  # on the result
 
@@ -64,7 +65,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         checks.check_choice("method", self.method or "tt", METHODS)
-        checks.check_choice("precision", self.precision, ("auto", "fp32", "bf16"))
+        checks.check_choice("precision", self.precision, ("auto", "fp32", "bf16", "int8"))
+        if self.shard and self.precision == "int8":
+            raise ValueError(UNSHARDED_INT8)
         checks.check_choice("frame scores", self.frame_scores, ("cosine", "dot", "uniform"))
         checks.check_dropout(self.dropout)
         checks.check_dropout(self.drop_path)

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from ... import backends, processor
 from ...models.discovery.family import find_blocks
 from ...models.explain import explain
+from ...quantising import quantize
 from ..results.scores import Metrics
-from ..settings import Settings
+from ..settings import UNSHARDED_INT8, Settings
 from ..tasks.feed import Batch
 from ..tasks.runner import Runner, groups_of
 from ..tasks.task import Task
@@ -34,8 +35,13 @@ def has_native_bf16() -> bool:
     return not torch.accelerator.is_available() and processor.is_native(torch.bfloat16)
 
 
+def runs_in_bf16(settings: Settings) -> bool:
+    """With int8, this is about the rest of the step."""
+    return settings.precision == "bf16" or (settings.precision != "fp32" and has_native_bf16())
+
+
 def precision_in_use(settings: Settings) -> str:
-    return "bf16" if settings.precision == "bf16" or (settings.precision == "auto" and has_native_bf16()) else "fp32"
+    return "int8" if settings.precision == "int8" else "bf16" if runs_in_bf16(settings) else "fp32"
 
 
 def rate_share(settings: Settings, step: int, steps: int) -> float:
@@ -45,7 +51,7 @@ def rate_share(settings: Settings, step: int, steps: int) -> float:
 
 
 def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
-    dtype = torch.bfloat16 if precision_in_use(settings) == "bf16" else torch.float32
+    dtype = torch.bfloat16 if runs_in_bf16(settings) else torch.float32
     return backends.choose(
         "uniadapter" if settings.method == "uniadapter" else "tt_linear", None, accelerator.device, dtype
     )
@@ -64,7 +70,11 @@ def _optimizer(task: Task, settings: Settings) -> Optimizer:
 
 
 def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
-    if precision_in_use(settings) == "bf16":  # autocast would otherwise copy each frozen weight on every step
+    if settings.precision == "int8":
+        if accelerator.distributed_type == DistributedType.FSDP:
+            raise ValueError(UNSHARDED_INT8)
+        quantize(task.model)
+    if runs_in_bf16(settings):  # autocast would otherwise copy each frozen weight on every step
         for block in find_blocks(task):
             for layer in block.module.modules():
                 if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:
@@ -88,7 +98,7 @@ class Training:
         self.task = task
         self.settings = settings
         self.wrapped, self.optimizer = _prepare(accelerator, task, settings)
-        self.runner = Runner(accelerator, task, task.feed, settings.batch_size, precision_in_use(settings) == "bf16")
+        self.runner = Runner(accelerator, task, task.feed, settings.batch_size, runs_in_bf16(settings))
         self.graphed = GraphedStep(self._loss, trainable(task)) if settings.cuda_graph else None
 
     def what_runs(self) -> str:
