@@ -28,6 +28,7 @@ void define_all(py::module_& module) {
   PYFACT_BIND(linear_at_once);
   PYFACT_BIND(loss);
   PYFACT_BIND(pfa);
+  PYFACT_BIND(rotary);
 }
 
 }  // namespace pyfact::bind

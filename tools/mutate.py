@@ -30,6 +30,7 @@ FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapt
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
 INT8 = "ops/test_int8_calls"
+ROTARY = "ops/test_rotary"
 REPLAY = "pyfact/backends/triton/replay.py"
 REPLAYS = "kernels/test_replay"
 TRITON = [
@@ -90,8 +91,13 @@ CPP = [
     Bug("csrc/gemm/expand.h", "rows_per_share <= begin)", "rows_per_share <= end)", GATHERED, "cpp"),
     Bug("csrc/gemm/expand.h", "weight + rank * up.width", "weight", GATHERED, "own_update and cpp"),
     Bug("csrc/ops/linear.cpp", "    scale_and_drop(u, row, g);\n", "", CALLS, "epilogue and cpp"),
-    Bug("csrc/ops/attention.cpp", "(load(ds + j) - expected)", "load(ds + j)", ATTENTION, "cpp"),
-    Bug("csrc/ops/attention.cpp", "mass == 0 ? 0 : 1 / mass", "1 / mass", ATTENTION, "masks and cpp"),
+    Bug("csrc/ops/attention.cpp", "share.end > group_end", "share.end >= group_end", ATTENTION, "share_a_group"),
+    Bug("csrc/ops/attention/backward.h", "(load(dshares + at) - means[j])", "load(dshares + at)", ATTENTION, "cpp"),
+    Bug("csrc/ops/attention/forward.h", "if (sums.add) fade(tile, softmax);", "", ATTENTION, "ranges and cpp"),
+    Bug("csrc/ops/attention/operands.h", "in_pairs(tile.keys.end)", "tile.keys.end / 2 * 2", ATTENTION, "cpp"),
+    Bug("csrc/ops/attention/softmax.h", "total == 0.f ? Vec{} : faded", "faded", ATTENTION, "masks and cpp"),
+    Bug("csrc/ops/attention/tiles.h", "top > -1e30f", "top > -kInfinity", ATTENTION, "sees_no_key and cpp"),
+    Bug("csrc/ops/rotary.cpp", "is_transposed_ ? swap_neighbours(signed_sin) : ", "", ROTARY, "cpp"),
     Bug("csrc/ops/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", PFA, "test_shapes and cpp"),
     Bug("csrc/ops/activation.h", "share + 0.39894228f", "share + 0.3989f", CALLS, "far_from_zero"),
     Bug("csrc/ops/prologue.h", "first_lanes(x.get(i, n) - mean, n)", "x.get(i, n) - mean", CALLS, "prologues and cpp"),

@@ -6,26 +6,36 @@ namespace pyfact::bind {
 namespace {
 
 using MaskArguments = std::tuple<Described, Index, Index>;
-using AttentionArguments = std::tuple<Described, Described, Described, Index, Index, Index, float, bool,
-                                      std::optional<MaskArguments>, Described, float>;
+using RangesArguments = std::tuple<std::uintptr_t, Index, Index>;
+using AttentionArguments = std::tuple<Described, Described, Described, Index, Index, Index, Index, float, float, bool,
+                                      std::optional<RangesArguments>, std::optional<MaskArguments>, Described, float>;
 
 Attention read_attention(const AttentionArguments& given) {
-  const auto& [q, k, v, batch, heads, queries, scale, causal, mask, keep, keep_scale] = given;
+  const auto& [q, k, v, batch, heads, key_heads, queries, scale, cap, causal, ranges, mask, keep, keep_scale] = given;
   Attention a{
       .batch = batch,
       .heads = heads,
+      .key_heads = key_heads,
       .queries = queries,
       .scale = scale,
+      .cap = cap,
       .causal = causal,
       .keep_scale = keep_scale,
   };
   a.q = required(q, kAny, kAny, "q");
-  a.k = required(k, kAny, a.q.columns, "k");
-  a.v = required(v, a.k.rows, a.q.columns, "v");
-  require(batch > 0 && a.q.rows % batch == 0 && a.k.rows > 0 && a.k.rows % batch == 0, "batch");
   require(heads > 0 && a.q.columns > 0 && a.q.columns % heads == 0, "heads");
+  require(key_heads > 0 && heads % key_heads == 0, "key heads");
+  a.k = required(k, kAny, a.q.columns / heads * key_heads, "k");
+  a.v = required(v, a.k.rows, a.k.columns, "v");
+  require(batch > 0 && a.q.rows % batch == 0 && a.k.rows > 0 && a.k.rows % batch == 0, "batch");
   require(queries > 0 && queries <= a.q.rows / batch, "queries");
   const Index keys = a.k.rows / batch;
+  if (ranges) {
+    const auto& [address, samples, length] = *ranges;
+    require(address && (samples == 1 || samples == batch) && length == queries, "ranges");
+    a.ranges = reinterpret_cast<const std::int32_t*>(address);
+    a.ranges_batch_stride = samples == 1 ? 0 : 2 * queries;
+  }
   if (mask) {
     const auto& [first, batch_stride, head_stride] = *mask;
     a.mask = any_matrix(first, queries, keys, "mask");
@@ -49,8 +59,8 @@ void attention_backward(const Machine& machine, const AttentionArguments& attent
   const AttentionBackward io{
       .dout = required(dout, a.batch * a.queries, width, "dout"),
       .dq = required(dq, a.q.rows, width, "dq"),
-      .dk = required(dk, a.k.rows, width, "dk"),
-      .dv = required(dv, a.k.rows, width, "dv"),
+      .dk = required(dk, a.k.rows, a.k.columns, "dk"),
+      .dv = required(dv, a.k.rows, a.k.columns, "dv"),
   };
   launch(machine, kernels::attention_backward, a, io);
 }

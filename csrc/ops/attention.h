@@ -6,12 +6,16 @@
 
 namespace pyfact {
 
-// Rows are batch x tokens, and columns heads x head width. Only the first `queries` tokens of a sample attend.
+// Rows are batch x tokens, and columns heads x head width; k and v have `key_heads`.
+// Only the first `queries` tokens of a sample attend.
 struct Attention {
   Matrix q, k, v;
-  Index batch, heads, queries;
+  Index batch, heads, key_heads, queries;
   float scale;
+  float cap;  // of the scores, or 0
   bool causal;
+  const std::int32_t* ranges;  // [queries, 2] of the first sample: the first key seen, and the one after the last
+  Index ranges_batch_stride;
   Matrix mask;  // [queries, keys] of the first sample and head: flags that allow, or numbers to add
   Index mask_batch_stride, mask_head_stride;
   Matrix keep;  // [batch x heads x queries, keys] flags

@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pyfact.calls import flash as flash_attention
-from pyfact.calls.attention import AttentionCall
+from pyfact.calls.attention import AttentionCall, ranges_of
 from pyfact.calls.flash import FlashCall
 from pyfact.executor import run
 from tests.oracle import CPU_LEVELS, compare, random
@@ -21,33 +25,51 @@ EVERYWHERE = pytest.mark.parametrize(
 )
 
 
-def check(
-    backend, dtype, batch, heads, tokens, keys, width, *, mask=None, causal=False, keep=None, queries=None, flash=False
-):
+def check(backend, dtype, batch, heads, tokens, keys, width, *, flash=False, scale=0.3, **options):
     """Self-attention reads q, k and v from one array."""
+    call = AttentionCall((), heads, scale, keep_scale=1.25 if "keep" in options else 1, **options)
+    key_heads = call.key_heads or heads
+    shapes = {"q": (tokens, heads * width), "k": (keys, key_heads * width), "v": (keys, key_heads * width)}
 
     def fused(backend, **sources):
-        call = AttentionCall(tuple(sources.values()), heads, 0.3, mask, causal, keep, 1.25 if dropping else 1, queries)
-        return run(FlashCall(*call[:3], causal, queries) if flash else call, backend)[0]
+        sources = tuple(sources.values())
+        return run(FlashCall(sources, heads, scale, **options) if flash else call._replace(sources=sources), backend)[0]
 
     def plain(**sources):
-        parts = sources["qkv"].chunk(3, -1) if "qkv" in sources else sources.values()
-        q, k, v = (part.unflatten(-1, (heads, width)).transpose(1, 2) for part in parts)
-        scores, allowed = (
-            0.3 * q[:, :, :queries] @ k.mT,
-            torch.ones(queries or tokens, keys, dtype=torch.bool, device=q.device),
-        )
-        allowed = allowed.tril() if causal else allowed
-        if mask is not None:
-            scores, allowed = (scores, allowed & mask) if mask.dtype == torch.bool else (scores + mask, allowed)
+        parts = sources["qkv"].split([w for _, w in shapes.values()], -1) if "qkv" in sources else sources.values()
+        q, k, v = (part.unflatten(-1, (-1, width)).transpose(1, 2) for part in parts)
+        served = torch.arange(heads) * key_heads // heads
+        scores = scale * q[:, :, : call.queries] @ k[:, served].mT
+        scores = scores if call.cap is None else call.cap * torch.tanh(scores / call.cap)
+        allowed = torch.ones(scores.shape, dtype=torch.bool, device=q.device)
+        allowed = allowed.tril() if call.causal else allowed
+        if call.ranges is not None:
+            allowed = allowed & dense(call.ranges, keys)
+        if call.mask is not None and call.mask.dtype == torch.bool:
+            allowed = allowed & call.mask
+        elif call.mask is not None:
+            scores = scores + call.mask
         weights = scores.exp() * allowed
         shares = weights / weights.sum(-1, keepdim=True).clamp(min=1e-100)
-        return ((shares * keep * 1.25 if dropping else shares) @ v).transpose(1, 2).flatten(2)
+        shares = shares if call.keep is None else shares * call.keep * 1.25
+        return (shares @ v[:, served]).transpose(1, 2).flatten(2)
 
-    dropping, lengths = keep is not None, {"q": tokens, "k": keys, "v": keys}
-    inputs = {name: random(batch, length, heads * width) for name, length in lengths.items()}
+    inputs = {name: random(batch, *shape) for name, shape in shapes.items()}
     inputs = {"qkv": torch.cat(list(inputs.values()), -1)} if tokens == keys else inputs
     compare(fused, plain, inputs, backend, dtype)
+
+
+def dense(ranges, keys):
+    key = torch.arange(keys)
+    return (ranges[:, None, :, :1] <= key) & (key < ranges[:, None, :, 1:])
+
+
+def decoder_ranges(tokens):
+    """Left padding, right padding, a window, and packed rows."""
+    token, cut = torch.arange(tokens), tokens * 5 // 9
+    begins = torch.stack([0 * token + cut, 0 * token, (token - 37).clamp(min=0), token // cut * cut])
+    ends = torch.stack([token + 1, (token + 1).clamp(max=cut), token + 1, token + 1])
+    return torch.stack([begins, ends], -1).int()
 
 
 @EVERYWHERE
@@ -76,6 +98,107 @@ def test_masks(kind, shape, backend, dtype):
 @EVERYWHERE
 def test_only_the_first_tokens_attend(backend, dtype):
     check(backend, dtype, 3, 2, 19, 19, 8, queries=2, keep=torch.rand(3, 2, 2, 19) > 0.2)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("sizes, key_heads", [((2, 6, 141, 141, 16), 2), ((1, 5, 3, 70, 128), 1)])
+def test_grouped_queries(sizes, key_heads, backend, dtype, threads):
+    check(backend, dtype, *sizes, key_heads=key_heads, causal=True)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("count", [2, 5, 16])
+@pytest.mark.slow_if(count=[2, 16])
+def test_threads_share_a_group(count, backend, dtype):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        check(backend, dtype, 1, 6, 171, 171, 32, key_heads=3, causal=True)
+    finally:
+        torch.set_num_threads(before)
+
+
+@EVERYWHERE
+def test_ranges(backend, dtype):
+    check(backend, dtype, 4, 2, 261, 261, 8, key_heads=1, ranges=decoder_ranges(261))
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("cap", [1.5, 50.0])
+def test_all_options_at_once(cap, backend, dtype):
+    """One sample's ranges serve all, and may reach past the keys."""
+    ranges = torch.randint(-9, 150, (1, 131, 2)).sort().values.int()
+    mask, keep = torch.randn(1, 4, 131, 139), torch.rand(2, 4, 131, 139) > 0.2
+    check(backend, dtype, 2, 4, 131, 139, 8, key_heads=2, causal=True, ranges=ranges, cap=cap, mask=mask, keep=keep)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
+def test_a_mask_that_empties_tiles(hidden, backend, dtype):
+    """The first keys and a window, with whole blocks hidden between them; and a window alone."""
+    distance = torch.arange(330, 400)[:, None] - torch.arange(400)
+    window = (distance >= 0) & (distance < 40)
+    allowed = torch.stack([window | (torch.arange(400) < 3), window])[:, None]
+    check(backend, dtype, 2, 2, 70, 400, 8, mask=torch.where(allowed, 0.0, hidden) if hidden else allowed)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable"])
+def test_a_negative_scale(backend):
+    check(backend, torch.float32, 1, 1, 9, 9, 8, scale=-0.3, causal=True)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:portable"])
+@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
+def test_a_query_that_sees_no_key_gets_what_sdpa_gives(hidden, backend):
+    qkv, allowed = random(4, 21, 24), dense(decoder_ranges(21), 21)
+    mask = torch.where(allowed, 0.0, hidden) if hidden else allowed
+    expected = F.scaled_dot_product_attention(*qkv[:, None].chunk(3, -1), mask, scale=0.3)[:, 0]
+    torch.testing.assert_close(run(AttentionCall((qkv,), 1, 0.3, mask), backend)[0], expected)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp"])
+def test_more_queries_than_the_twin_takes_at_once(backend):
+    mask, keep = torch.rand(530, 530) > 0.1, torch.rand(1, 2, 530, 530) > 0.2
+    options = {"key_heads": 1, "causal": True, "ranges": decoder_ranges(530)[2:3], "mask": mask, "keep": keep}
+    check(backend, torch.float32, 1, 2, 530, 530, 4, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "cpp"])
+def test_memory_is_linear_in_the_length(backend):
+    """The scores of 8,192 tokens in two heads would take 512 MB."""
+    program = f"""
+import resource, torch
+from pyfact.calls.attention import AttentionCall
+from pyfact.executor import run
+for tokens in (64, 8192):
+    qkv = torch.randn(1, tokens, 32, requires_grad=True)
+    run(AttentionCall((qkv,), 2, 0.3, causal=True, key_heads=1), "{backend}")[0].sum().backward()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    short, long = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert long - short < 400 * 1024
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
+def test_a_mask_becomes_ranges(hidden):
+    allowed = dense(decoder_ranges(600)[1:], 600)
+    mask = torch.where(allowed, 0.0, hidden) if hidden else allowed
+    assert torch.equal(dense(ranges_of(mask.expand(-1, 2, -1, -1), 600), 600), allowed)
+    assert ranges_of(mask[1, 0, 99:100], 7).tolist() == [[[62, 100]] * 7]
+
+
+def test_masks_that_are_no_ranges():
+    allowed = dense(decoder_ranges(9), 9)
+    assert torch.equal(dense(ranges_of(allowed, 9), 9), allowed)
+    assert ranges_of(torch.tensor([[True, False, True]]), 1) is None
+    assert ranges_of(allowed.transpose(0, 1), 9) is None  # the heads differ
+    assert ranges_of(torch.where(allowed[1:], 0.0, -9.0), 9) is None
+    assert ranges_of(torch.where(allowed, 0.0, torch.finfo(torch.float32).min), 9) is None  # padding sees all keys
+
+
+def test_flash_attention_with_grouped_queries():
+    check("triton", torch.float16, 2, 6, 19, 19, 8, key_heads=2, causal=True, flash=True)
 
 
 @pytest.mark.parametrize(

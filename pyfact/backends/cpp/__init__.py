@@ -12,9 +12,12 @@ from .linear import CppLinear
 from .loss import CppLoss
 from .norm import CppNorm
 from .pfa import CppPfa
+from .rotary import CppRotary
 
 
-class Cpp(CppGathered, CppLinear, CppAdapter, CppNorm, CppAttention, CppPfa, CppDenseWeight, CppLoss, Backend):
+class Cpp(
+    CppGathered, CppLinear, CppAdapter, CppNorm, CppAttention, CppRotary, CppPfa, CppDenseWeight, CppLoss, Backend
+):
     """Each base is the kernel of the op that its file is named for."""
 
 

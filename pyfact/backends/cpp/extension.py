@@ -142,15 +142,34 @@ class Mask(NamedTuple):
     head_stride: int
 
 
+class Ranges(NamedTuple):
+    address: int  # of contiguous int32
+    samples: int
+    queries: int
+
+
+class Rotary(NamedTuple):
+    qkv: Matrix | None
+    heads: int
+    key_heads: int
+    cos: Matrix | None
+    sin: Matrix | None
+    norms: Sequence[tuple[Matrix, float]]  # the weight and eps of q's and of k's
+    interleaved: bool
+
+
 class Attention(NamedTuple):
     q: Matrix
     k: Matrix
     v: Matrix
     batch: int
     heads: int
+    key_heads: int
     queries: int
     scale: float
+    cap: float
     causal: bool
+    ranges: Ranges | None
     mask: Mask | None
     keep: Matrix | None
     keep_scale: float
