@@ -24,6 +24,7 @@ from pyfact.calls.neighbours import Norm, Prologue, Scaling
 from pyfact.calls.norm import NormCall
 from pyfact.calls.operands import side_by_side
 from pyfact.calls.pfa import PfaCall, PfaGrads
+from pyfact.calls.rotary import RotaryCall
 from pyfact.calls.updates import Adaptation, Update
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
@@ -106,6 +107,17 @@ def norm(kind: str, d: int = 768) -> None:
     Triton("").norm_backward(call, stats, y, y)
 
 
+def rotary(kind: str, width: int, turned: int, *, normed: bool = False, interleaved: bool = False) -> None:
+    """Flash attention returns its gradient in pieces, and the reference's returns it whole."""
+    qkv = torch.zeros(1, ROWS, 4 * width, dtype=DTYPES[kind])
+    table = qkv.new_zeros(1, ROWS, turned) if turned else None
+    norms = (Norm(qkv.new_zeros(width), None, 1e-6, True),) * 2 if normed else ()
+    call = RotaryCall(qkv, 2, 1, table, table, norms, interleaved)
+    out = Triton("").rotary(call)
+    pieces = [out.new_zeros(1, ROWS, heads * width) for heads in (2, 1, 1)]
+    Triton("").rotary_backward(call, [out] if interleaved else pieces)
+
+
 def tunable_gemms(arch: int, rank: int = 16) -> None:
     x, weight, y = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((ROWS, 768), (768, 768), (ROWS, 768)))
     low_rank = LowRank(x[:, :rank].contiguous(), torch.zeros(768, rank))
@@ -159,6 +171,8 @@ def production(arch: int) -> None:
     fact("bf16", "gate_up", 16)
     one_token("bf16", "qkv", 16)
     norm("bf16")
+    rotary("bf16", 64, 64)
+    rotary("bf16", 128, 128, normed=True)
     tunable_gemms(arch)
     for bottleneck in (128, 512):
         adapter("bf16", bottleneck, "relu")
@@ -188,6 +202,7 @@ def other_tiles() -> None:
         adapter(kind, bottleneck, "gelu")
     adapter("fp16", 256, "relu")
     pfa("fp32", 40, d=100, projected=True)
+    rotary("fp32", 80, 20, interleaved=True)
     dense_weight("bf16", 24)
     gathered("fp32", "o", d=100, scaled=True)
 
@@ -205,6 +220,8 @@ def wide(arch: int) -> None:
         adapter(kind, bottleneck, "gelu", d=101 if bottleneck in (63, 100) else 1024)
     for kind, count in itertools.product(("fp16", "fp32"), (1, 20)):
         pfa(kind, count, d=101)
+    for kind, (width, turned) in itertools.product(("fp16", "fp32"), ((256, 256), (96, 72), (101, 0))):
+        rotary(kind, width, turned, normed=True)
     dense_weight("fp32", 128, d=101)
     for kind, layer, d in itertools.product(DTYPES, ("o", "down"), (101, 768)):
         gathered(kind, layer, d, scaled=layer == "o")

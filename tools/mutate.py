@@ -63,6 +63,7 @@ TRITON = [
     ),
     Bug("kernels/pfa.py", "tl.where(at < D,", "tl.where(at <= D,", PFA, "test_shapes and triton"),
     Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
+    Bug("kernels/rotary.py", "sin_ptr, positions, partners,", "sin_ptr, positions, cols,", ROTARY, "triton"),
     Bug("kernels/gathered.py", "rows < end, ranks < rank", "rows <= end, ranks < rank", GATHERED, "heads and triton"),
     Bug("kernels/gathered.py", "t_ptr + site * depth + slot", "t_ptr + slot", GATHERED, "own_update and triton"),
     Bug(

@@ -59,7 +59,7 @@ def test_every_launch_setting_fits(arch):
         streams = name in ("project_kernel", "gradients_kernel", "few_rows_kernel")
         if streams and "rank=16," in row and "block=768," in row:
             assert (tensor_core, asynchronous, wide_loads) == ("mma", "True", "True"), row
-        if name == "pfa_weigh_kernel" and "D=768" in row:
+        if (name == "pfa_weigh_kernel" and "D=768" in row) or (name == "rotary_kernel" and "COLUMNS=64" in row):
             assert wide_loads == "True"
     if arch == 90:  # here, since Triton has just cached these kernels
         done = run_tool("wgmma_hazards", ROOT / "tools" / "launch_all.py")

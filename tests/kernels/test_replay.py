@@ -10,8 +10,9 @@ import torch
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig, ops
 from pyfact.backends.triton import Triton, replay
+from pyfact.calls.flash import FlashCall
 from tests import oracle, zoo
-from tests.ops import test_attention
+from tests.ops import test_attention, test_rotary
 from tests.oracle import GPU, compare, fact_inputs
 
 
@@ -72,6 +73,7 @@ def test_the_other_ops_are_replayed_on_triton():
         compare(ops.tt_weight, oracle.dense_weight, inputs, "triton")
         allowed, keep = torch.rand(2, 2, 2, 5, 5, device=GPU) > 0.3
         test_attention.check("triton", torch.float32, 2, 2, 5, 5, 4, mask=allowed, causal=True, keep=keep)
+        test_rotary.test_in_one_node_with_attention(True, "triton", FlashCall)
 
 
 def test_a_recording_on_triton_holds_no_tensor():

@@ -86,6 +86,8 @@ def every_call(kind):
     launch_all.fact(kind, "gate_up", 0, d=16)
     launch_all.one_token(kind, "o", 4, d=16)
     launch_all.norm(kind, d=24)
+    launch_all.rotary(kind, 8, 8)
+    launch_all.rotary(kind, 12, 6, normed=True, interleaved=True)
     launch_all.adapter(kind, 8, "gelu", d=24)
     launch_all.adapter(kind, 260, "relu", d=24)
     launch_all.pfa(kind, 1, d=8, tokens=3)

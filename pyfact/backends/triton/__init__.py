@@ -21,12 +21,21 @@ from .linear import TritonLinear
 from .norm import TritonNorm
 from .pfa import TritonPfa
 from .replay import Audit, replayed
+from .rotary import TritonRotary
 from .self_check import Checked, failure_on
 from .sum_terms import TritonSumTerms
 
 
 class Triton(
-    TritonGathered, TritonLinear, TritonNorm, TritonAdapter, TritonPfa, TritonDenseWeight, TritonSumTerms, Backend
+    TritonGathered,
+    TritonLinear,
+    TritonNorm,
+    TritonAdapter,
+    TritonRotary,
+    TritonPfa,
+    TritonDenseWeight,
+    TritonSumTerms,
+    Backend,
 ):
     """Each base is the kernel of the op that its file is named for."""
 

@@ -20,6 +20,7 @@ Arguments = Mapping[str, Any]  # of one of a back end's methods, by name
 
 # [..., width], with a row for each token
 BY_ROW = {"x", "y", "out", "dy", "residual", "addend", "noise", "keep", "t", "h", "stats", "hidden", "pre"}
+BY_ROW |= {"qkv", "cos", "sin", "rotary_backward.pieces"}
 # [clips, frames, ...]
 BY_FRAME = {"frames", "keys", "mask", "dout", "dweights", "pfa_backward.weights"}
 
