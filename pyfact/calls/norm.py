@@ -17,6 +17,7 @@ class NormCall(NamedTuple, Generic[T]):
     x: T
     norm: Norm[T]
     out_dtype: torch.dtype
+    residual: T | None = None  # the step adds it to what the back end gives
 
 
 class NormTwin:
@@ -33,10 +34,13 @@ class NormStep(Step[NormCall[Slot], NormCall[Tensor], NormTwin]):
     state = 1
 
     def forward(self, backend: NormTwin, call: NormCall[Tensor], save: bool) -> Sequence[Tensor]:
-        return backend.norm(call)
+        y, stats = backend.norm(call)
+        return plus(y, call.residual), stats
 
     def backward(self, backend: NormTwin, call: NormCall[Tensor], results: Sequence[Tensor], grads: Gradients) -> None:
-        (x, (weight, bias, _, _), _), dy, stats = self.call, self.upstream(grads), results[1]
+        x, weight, bias = self.call.x, self.call.norm.weight, self.call.norm.bias
+        dy = self.upstream(grads).to(call.out_dtype)
+        stats = results[1]
         if grads.wants(x):
             grads.add(x, backend.norm_backward(call, stats, dy, grads.take(x)))
         if grads.wants(weight):

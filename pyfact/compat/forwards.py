@@ -1,7 +1,7 @@
 """What other libraries put in the place of one module's `forward`: accelerate's wrapper, and kernels from the Hub."""
 
 import sys
-from types import MethodType
+from types import FunctionType, MethodType
 
 from torch import nn
 
@@ -12,6 +12,14 @@ def is_ours(function: object) -> bool:
     """A wrapper, such as accelerate's, takes over the `__module__` of what it wraps."""
     inner = getattr(function, "func", function)
     return getattr(inner, "__module__", "").startswith("pyfact.") and not hasattr(function, "__wrapped__")
+
+
+def function_behind(value: object) -> FunctionType | None:
+    """`kernels` turns a function that a Hub kernel may replace into a module, whose forward closes over it."""
+    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
+        cells = getattr(type(value).forward, "__closure__", None) or ()
+        return next((cell.cell_contents for cell in cells if isinstance(cell.cell_contents, FunctionType)), None)
+    return value if isinstance(value, FunctionType) else None
 
 
 def forward_name(module: nn.Module) -> str:

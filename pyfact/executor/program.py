@@ -1,6 +1,6 @@
 """Collects calls, and runs them as one node when a tensor is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -65,9 +65,14 @@ class Program:
         """Calls code that is not ours, such as a module, which must run again whenever this program does."""
         return function(*arguments) if self.recorder is None else self.recorder.whole(function, *arguments)
 
-    def finish(self, value: Value) -> Tensor:
-        """The program's result, which is that of its last call if any is waiting."""
-        return self._run([self._slot(value)])[0] if self.steps else self.tensor(value)
+    def finish(self, values: Sequence[Value]) -> list[Tensor]:
+        """The program's results. The last must be that of its last call, if any is waiting."""
+        waiting = [value for value in values if self._is_waiting(value)]
+        results = self._run([self._slot(value) for value in waiting]) if waiting else []
+        return [results.pop(0) if self._is_waiting(value) else self.tensor(value) for value in values]
+
+    def _is_waiting(self, value: Value) -> bool:
+        return isinstance(value, Slot) and value.step >= len(self.finished)
 
 
 def run(call: Call[Value], backend: str, outputs: int = 1) -> list[Tensor]:

@@ -78,7 +78,9 @@ class MixedBlock(FusedBlock):
         self._note(backend, None)
         run = _MixedRun(backend, dtype, device, kept, device.type != "cpu" or "triton" in backend)
         run.mix, run.linears = split.mix, self.linears
-        y, mlp_input, query = (run.program.tensor(flow.value) for flow in run.streams(sublayers, call))
+        flows = run.streams(sublayers, call)
+        y, mlp_input, query = (run.program.tensor(flow.value) for flow in flows)
+        run.finish(flows[0])
         if branches:
-            y = branches.add_branches(y, mlp_input, None if call.states is None else query)
+            y = branches.add_branches(y, mlp_input, query if branches.crosses(call) else None)
         return batch.probed(y.contiguous(), split)

@@ -79,10 +79,12 @@ def test_each_part_says_where_it_ran():
     assert len(parts) == 6 and set(parts.values()) == {("cpp", None)}
 
 
-def test_a_language_models_attention_is_its_own_but_for_the_projections():
+def test_a_hooked_attention_is_the_models_own_but_for_the_projections():
     model = pyfact.apply(hf.LlamaForCausalLM(hf.LlamaConfig(**architectures.GROUPED)), FacTConfig(rank=2))
+    assert parts_of(model, **architectures.inputs("llama"))["attention"] == ("cpp", None)
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
     parts = parts_of(model, **architectures.inputs("llama"))
-    assert parts.pop("attention")[0] == "torch"
+    assert parts.pop("attention") == ("torch", "the model's own runs, as self_attn has a hook")
     assert parts["self_attn.k_proj"] == parts["mlp.down_proj"] == ("cpp", None)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from ...compat.transformers import ATTENTION_IMPLEMENTATION, CHECKPOINT_FUNCTION
 
 # Keywords that transformers hands down to a block, and that the block's arithmetic ignores.
-_INERT = (
+INERT = (
     "cache_position",
     "interpolate_pos_encoding",
     "num_items_in_batch",
@@ -31,7 +31,7 @@ def why_not_call(attention: nn.Module, named: str | None, unread: Mapping[str, o
     if named not in (None, "sdpa", "eager"):
         return f"its attention implementation is {named}"
     for name in unread:
-        if name not in _INERT:
+        if name not in INERT:
             return f"it is given the argument {name}"
     return None
 

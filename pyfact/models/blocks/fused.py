@@ -13,10 +13,10 @@ from ...compat.transformers import CHECKPOINT_FUNCTION
 from ...executor import needs_plain_ops
 from ...nn.binding import is_inference_on_cpu
 from ..discovery.family import Block, class_name
-from ..discovery.layouts import Decoder, OwnAttention, PreNorm
+from ..discovery.layouts import AroundAttention, OwnAttention, PreNorm
 from . import conventions, outcomes, unread
 from .anchors import gradient_is_unread
-from .decoder import DecoderBlock
+from .around import AroundBlock
 from .post_norm import PostNormBlock
 from .pre_norm import MlpOnly, PreNormBlock
 from .probe import why_not_described
@@ -31,13 +31,19 @@ class Adapters(Protocol):
     @property
     def adapters(self) -> Mapping[str, nn.Module]: ...
 
+    def crosses(self, call: BlockCall) -> bool: ...
+
     def branches(self, crosses: bool) -> Sequence[Branch]: ...
 
     def unfused(self, *args: object, **kwargs: object) -> object:
         """The block with its branches, module by module."""
 
 
-_DESCRIPTIONS: dict[type, type[Description]] = {PreNorm: PreNormBlock, Decoder: DecoderBlock, OwnAttention: MlpOnly}
+_DESCRIPTIONS: dict[type, type[Description]] = {
+    PreNorm: PreNormBlock,
+    AroundAttention: AroundBlock,
+    OwnAttention: MlpOnly,
+}
 
 
 def description_for(block: Block) -> type[Description] | None:
@@ -82,9 +88,9 @@ class FusedBlock:
         """Reads the block's structure, which then holds until the watch finds it changed."""
         layout, kind = self.block.family.layout, description_for(self.block)
         beside = [] if self.adapters is None else list(self.adapters.adapters.values())
-        watch = Watch(self.host, layout.attention if isinstance(layout, Decoder) else None, beside)
+        watch = Watch(self.host, layout.attentions if isinstance(layout, AroundAttention) else (), beside)
         assert kind is not None
-        description: Description | str | None = watch.why_patched()
+        description: Description | str | None = watch.patches[""]
         if not has_its_familys_forward(self.block):
             description = f"{type(self.block.module).__name__} has a forward of its own"
         if description is None:
@@ -93,6 +99,8 @@ class FusedBlock:
                 description = why_not_described(self.block, host_path(self.block), described) or described
             except (Unfusable, AttributeError) as error:
                 description = str(error)
+        if isinstance(description, AroundBlock):
+            description.open_attentions(self.block, watch)
         self.description: Description | str = description
         self.watch = watch
 
@@ -120,7 +128,9 @@ class FusedBlock:
         call = description.read(args, kwargs)
         if isinstance(call, str):
             return call
-        return self.watch.why_watched() or _why_not_input(call, description.sublayers) or call
+        if reason := self.watch.why_watched() or _why_not_input(call, description.sublayers):
+            return reason
+        return description.opened(call, self.watch) if isinstance(description, AroundBlock) else call
 
     def _kept_tokens(
         self, asked: object, call: BlockCall, sublayers: Sequence[Sublayer], branches: Sequence[Branch]
@@ -152,7 +162,7 @@ class FusedBlock:
         dtype = checks.autocast_dtype(call.hidden) or call.hidden.dtype
         backend = backends.choose(self.op, None, device, dtype)
         self._note(backend, None)
-        branches = () if self.adapters is None else self.adapters.branches(call.states is not None)
+        branches = () if self.adapters is None else self.adapters.branches(self.adapters.crosses(call))
         kept = self._kept_tokens(asked, call, sublayers, branches)
         torch_attends = device.type != "cpu" or backend.startswith("triton")  # interpreted, it attends as on a GPU
         is_first = self.block.layer == 0 and self.host is block
@@ -162,7 +172,8 @@ class FusedBlock:
         settings = backend, dtype, kept, checks.autocast_dtype(call.hidden), tuple(branches)
 
         def run(hidden: Tensor, states: Tensor | None) -> Tensor:
-            given = BlockCall(hidden.detach() if detaches else hidden, call.attending, states, call.cross_attending)
+            stream = hidden.detach() if detaches else hidden
+            given = BlockCall(stream, call.attending, states, call.cross_attending, call.rates)
 
             def describe() -> Tensor:
                 return BlockRun(backend, dtype, device, kept, torch_attends)(sublayers, given, branches)
@@ -185,7 +196,7 @@ def _is_one_token_on_cpu(x: object) -> bool:
 
 def _why_not_input(call: BlockCall, sublayers: Sequence[Sublayer]) -> str | None:
     """Input that the block's own layers will refuse, with their own message, or that holds nothing."""
-    weight = (sublayers[0].weights or sublayers[1].weights)[0].operand()
+    weight = (sublayers[0].weights or sublayers[-1].weights)[0].operand()
     matrix = None if isinstance(weight, str) or weight.codec is not None else weight.values
     for x in (call.hidden, call.states):
         if x is None:

@@ -20,11 +20,16 @@ def _kind_of_tensor(tensor: Tensor | None) -> Hashable:
 def _kind_of_attending(attending: Attending | ModelAttention | None) -> Hashable:
     if not isinstance(attending, Attending):
         return attending is None
-    return attending if attending.mask is None else (attending._replace(mask=None), _kind_of_tensor(attending.mask))
+    return tuple(
+        [_kind_of_tensor(field) if isinstance(field, Tensor) else callable(field) or field for field in attending]
+    )
 
 
-def _given(attending: Attending | ModelAttention | None) -> object:
-    return attending.mask if isinstance(attending, Attending) else attending
+def _given(attending: Attending | ModelAttention | None) -> tuple[object, ...]:
+    """What is a new object on each call."""
+    if not isinstance(attending, Attending):
+        return (attending,)
+    return attending.mask, attending.ranges, attending.cos, attending.sin, attending.store
 
 
 class KeptRuns:
@@ -40,7 +45,8 @@ class KeptRuns:
 
         It is recorded when it comes a second time, so a shape that never returns costs nothing more.
         """
-        given = call.hidden, call.states, _given(call.attending), _given(call.cross_attending)
+        given = call.hidden, call.states, *_given(call.attending), *_given(call.cross_attending)
+        identities = list(map(id, given))
         kind = (
             settings,
             torch.is_grad_enabled(),
@@ -49,8 +55,8 @@ class KeptRuns:
             _kind_of_tensor(call.states),
             _kind_of_attending(call.attending),
             _kind_of_attending(call.cross_attending),
-            given[0] is given[1],
-            given[2] is given[3],
+            call.rates,
+            *map(identities.index, identities),  # which of them are one object
         )
         if (recipe := self.recipes.get(kind)) is not None:
             return recipe(given)

@@ -123,6 +123,36 @@ class Part:
     def is_idle(self) -> bool:
         return self.is_identity or (self.rate_name is not None and self.rate == 0)
 
+    def start_dropping(self, rate: float) -> None:
+        """For a dropout in a probe's copy."""
+        vars(self.module).update(p=rate, training=True)
+
+
+class _DropoutCall(nn.Module):
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        super().__init__()
+        vars(self).update(owner=owner, name=name)  # the owner is no child
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.dropout(x, getattr(self.owner, self.name), self.owner.training)  # type: ignore[arg-type, union-attr]
+
+
+class InlineDropout(Part):
+    """A forward's own call of `F.dropout`, at the rate that an attribute of its module holds."""
+
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        super().__init__(_DropoutCall(owner, name))
+        self.owner = owner
+        self.name = self.rate_name = name
+        self.is_dropout = True
+
+    @property
+    def rate(self) -> float:
+        return getattr(self.owner, self.name) if self.owner.training else 0.0
+
+    def start_dropping(self, rate: float) -> None:
+        vars(self.owner).update({self.name: rate, "training": True})
+
 
 def parts(modules: Iterable[nn.Module | None]) -> tuple[Part, ...]:
     """In the order in which they run."""

@@ -45,6 +45,7 @@ class _CallAttention:
 
     module: nn.Module
     kwargs: dict[str, object]
+    reason: str = "the model's own runs, for its cache, its hooks or the states' batch"
 
     def __call__(self, hidden: Tensor, states: Tensor | None) -> Tensor:
         return self.module(hidden, encoder_hidden_states=states, **self.kwargs)[0]

@@ -53,6 +53,7 @@ class Sublayer:
     after: tuple[Part, ...] = ()
     norm_after: Part | None = None
     has_residual: bool = True
+    opened: "Sublayer | None" = None  # with the insides of its attention, for calls in which the model's need not run
 
     @property
     def weights(self) -> list[FrozenWeight]:
@@ -77,10 +78,22 @@ class Attending(NamedTuple):
     mask: Tensor | None = None
     causal: bool = False
     explicit: bool = False  # the model multiplies the scores out, so its attention has second derivatives
+    key_heads: int | None = None  # of k and of v, if they may be fewer
+    head_width: int | None = None  # if the projections' widths do not tell it
+    cap: float | None = None
+    ranges: Tensor | None = None  # of keys, in the place of a mask
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False
+    store: Callable[..., Tensor] | None = None  # puts k and v, from the attention's sources, into an empty cache
 
 
-# The model's own attention, from its input and the attended states to the mixed values. It serves a cache.
-ModelAttention = Callable[[Tensor, Tensor | None], Tensor]
+class ModelAttention(Protocol):
+    """The model's own attention, from its input and the attended states to the mixed values."""
+
+    reason: str  # why it runs
+
+    def __call__(self, hidden: Tensor, states: Tensor | None) -> Tensor: ...
 
 
 class BlockCall(NamedTuple):
@@ -88,6 +101,7 @@ class BlockCall(NamedTuple):
     attending: Attending | ModelAttention | None = None
     states: Tensor | None = None  # without them, a cross-attention sublayer is left out
     cross_attending: Attending | ModelAttention | None = None
+    rates: tuple[float, ...] = ()  # of the dropouts that are no modules, which a snapshot cannot see
 
 
 class Description(Protocol):

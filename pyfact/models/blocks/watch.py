@@ -22,7 +22,7 @@ from ...compat.transformers import is_dormant
 from .kept import KeptRuns
 from .snapshot import TableCopies
 
-_METHODS = ("forward", "feed_forward_chunk")
+_CHUNK_METHODS = ("feed_forward_chunk", "ff_chunk")  # BERT's block has the first, and DistilBERT's MLP the second
 _DECORATING = ("torch", "transformers", "kernels")  # the last is Hugging Face's, which transformers uses
 
 
@@ -65,7 +65,7 @@ def is_as_written(cls: type, method: str = "forward") -> bool:
 
 
 def why_patched(module: nn.Module, path: str) -> str | None:
-    for method in _METHODS:
+    for method in ("forward", *_CHUNK_METHODS):
         if hasattr(type(module), method) and not is_as_written(type(module), method):
             return f"{type(module).__name__}.{method} has been patched" + (f" ({path})" if path else "")
     return None
@@ -77,24 +77,35 @@ class _Member(NamedTuple):
     cls: type
     forward: object
     children: list[tuple[str, nn.Module | None]]
+    within: str  # the attention that holds it, if that can run as a module; else ""
 
 
 class Watch:
-    """The modules under a root, as they were when it was described. The child `called` runs anyway, hooks and all."""
+    """The modules under a root, as they were when it was described.
 
-    def __init__(self, root: nn.Module, called: str | None = None, beside: Sequence[nn.Module] = ()) -> None:
+    Each child in `attentions` can run as the module that it is, hooks and all, so it is watched apart from the rest.
+    """
+
+    def __init__(self, root: nn.Module, attentions: Sequence[str] = (), beside: Sequence[nn.Module] = ()) -> None:
         """`beside` are further modules that the block computes with."""
         self.beside = beside
         self.kept: KeptRuns | None = None
         self.has_hooks = False
-        self.reason: str | None = None  # why it is watched, for as long as the snapshot holds
-        self.members = [
-            _Member(path, module, type(module), type(module).forward, list(child_table(module).items()))
-            for path, module in root.named_modules()
-            if path.partition(".")[0] != called
-        ]
+        self.members = []
+        for path, module in root.named_modules():
+            child = path.partition(".")[0]
+            children = list(child_table(module).items())
+            within = child if child in attentions else ""
+            self.members.append(_Member(path, module, type(module), type(module).forward, children, within))
         self.forwards = [member.forward for member in self.members]
-        self.chunk_method = getattr(type(root), "feed_forward_chunk", None)
+        self.chunk_methods = [
+            (member.module, name, getattr(member.cls, name))
+            for member in self.members
+            for name in _CHUNK_METHODS
+            if hasattr(member.cls, name)
+        ]
+        self.patches = {within: self._why_patched(within) for within in ("", *attentions)}
+        self.reasons: dict[str, str | None] = {}  # why each is watched, for as long as the snapshot holds
 
     def _holds(self) -> bool:
         if self.kept is None or not self.kept.snapshot.holds():
@@ -112,12 +123,15 @@ class Watch:
             # The root's other attributes are read on each call, and transformers changes some as it runs.
             tables = child_table(root), parameter_table(root)
             self.has_hooks = any(_has_hooks(module) for child in root.children() for module in child.modules())
-            self.reason = self._why_members_watched()
+            self.reasons = {within: self._why_members_watched(within) for within in self.patches}
             self.kept = KeptRuns(TableCopies(self.beside, tables))
-        return getattr(type(root), "feed_forward_chunk", None) is self.chunk_method
+        return not self._has_other_chunk_methods()
+
+    def _has_other_chunk_methods(self) -> bool:
+        return any([getattr(type(module), name, None) is not method for module, name, method in self.chunk_methods])
 
     def _is_stale(self) -> bool:
-        for path, module, cls, forward, children in self.members:
+        for path, module, cls, forward, children, _ in self.members:
             # FSDP2 gives the root a subclass, which changes nothing that we rely on.
             if type(module).forward is not forward or (path and type(module) is not cls):
                 return True
@@ -126,24 +140,33 @@ class Watch:
             for name, child in children:
                 if child_table(module).get(name) is not child:
                     return True
-        return getattr(type(self.members[0].module), "feed_forward_chunk", None) is not self.chunk_method
+        return self._has_other_chunk_methods()
 
-    def why_patched(self) -> str | None:
-        return next(filter(None, (why_patched(member.module, member.path) for member in self.members)), None)
+    def _why_patched(self, within: str) -> str | None:
+        members = [member for member in self.members if member.within == within]
+        return next(filter(None, (why_patched(member.module, member.path) for member in members)), None)
 
     def why_watched(self) -> str | None:
         """Someone would miss a call if the members did not run. The root's own hooks still fire."""
         if has_global_hooks():
             return "a hook is registered on all modules"
-        chunk = self.members[0].module.__dict__.get("feed_forward_chunk")
-        if not (chunk is None or is_ours(chunk)):
-            return "it has a feed_forward_chunk of its own"
-        # Some of transformers' hooks wake and sleep with no change to a module.
-        return self._why_members_watched() if self.has_hooks or torch.compiler.is_compiling() else self.reason
+        for module, name, _ in self.chunk_methods:
+            if name in module.__dict__ and not is_ours(module.__dict__[name]):
+                return f"it has a {name} of its own"
+        return self.why_called("")
 
-    def _why_members_watched(self) -> str | None:
+    def why_called(self, within: str) -> str | None:
+        """Why this attention, or with "" the rest of the block, must run module by module."""
+        # Some of transformers' hooks wake and sleep with no change to a module.
+        may_differ = self.has_hooks or torch.compiler.is_compiling()
+        return self.patches[within] or (self._why_members_watched(within) if may_differ else self.reasons[within])
+
+    def _why_members_watched(self, within: str) -> str | None:
         root = self.members[0].module
-        for path, module, _, _, _ in self.members[1:]:
+        for member in self.members[1:]:
+            if member.within != within:
+                continue
+            path, module = member.path, member.module
             if is_hooked(module):
                 return f"{path} has a hook"
             if "forward" not in module.__dict__:

@@ -11,7 +11,7 @@ from ... import checks
 from ...config import ROLES
 from ...nn.frozen import is_linear, shape_of
 from .fusable import layout_of
-from .layouts import Decoder, OwnAttention, PreNorm
+from .layouts import AroundAttention, OwnAttention, PreNorm
 from .roles import Roles, roles_in
 from .segments import Linear, cut_linears
 from .structure import linears_in, unknown_blocks
@@ -44,7 +44,7 @@ class Family:
     towers: Mapping[str, str] = field(default_factory=dict)
     heads: Sequence[str] = ("classifier", "head")
     embeddings: str | None = None
-    layout: PreNorm | Decoder | OwnAttention | str | None = None
+    layout: PreNorm | AroundAttention | OwnAttention | str | None = None
     readers: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -147,7 +147,9 @@ def _family_of(module: nn.Module, path: str, by_class: Mapping[str, list[Family]
     return None
 
 
-def _layout_of_twin(module: nn.Module, roles: Mapping[str, Roles]) -> PreNorm | Decoder | OwnAttention | str | None:
+def _layout_of_twin(
+    module: nn.Module, roles: Mapping[str, Roles]
+) -> PreNorm | AroundAttention | OwnAttention | str | None:
     for family in FAMILIES:
         own = {path: family.roles_of(path) for path in family.linears}
         same_linears = roles == {path: own[path] for path in own if not own[path][0].startswith("cross_")}

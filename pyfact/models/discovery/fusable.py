@@ -11,11 +11,11 @@ from torch import nn
 from ...compat.modules import child_table
 from ...compat.transformers import CHECKPOINTS_WITH_CACHE
 from ...nn.frozen import shape_of
-from .layouts import Decoder, OwnAttention
+from .layouts import AroundAttention, OwnAttention
 from .roles import Roles
-from .source import names_in_forward
+from .source import arguments_of, names_in_forward
 
-_SANDWICH = Decoder(
+_SANDWICH = AroundAttention(
     "input_layernorm",
     "self_attn",
     "pre_feedforward_layernorm",
@@ -31,6 +31,29 @@ _DECODERS = (
     ),
     _SANDWICH._replace(norm1=None, norm2=None),
 )
+_GPT2 = AroundAttention("ln_1", "attn", "ln_2", OwnAttention("", ""))
+_GPT2_CROSSING = {"crossattention", "ln_cross_attn", "hasattr", "ValueError"}  # for states, which it is then refused
+
+_DISTILBERT = AroundAttention(
+    "sa_layer_norm",
+    "attention",
+    "output_layer_norm",
+    OwnAttention("ffn", "ffn.activation", mlp_tail=("ffn.dropout",)),
+    norms_last=True,
+)
+_CHUNKING = {"apply_chunking_to_forward", "ff_chunk", "chunk_size_feed_forward", "seq_len_dim"}
+
+_WHISPER_ENCODER = AroundAttention(
+    "self_attn_layer_norm",
+    "self_attn",
+    "final_layer_norm",
+    OwnAttention("", "activation_fn", inside_mlp=("activation_dropout",)),
+    after_attention=("dropout",),
+    after_mlp=("dropout",),
+)
+_WHISPER_DECODER = _WHISPER_ENCODER._replace(cross_norm="encoder_attn_layer_norm", cross_attention="encoder_attn")
+_INLINE_MLP = {"fc1", "fc2", "activation_fn", "activation_dropout", "nn", "functional", "training"}
+_CLAMPING = {"dtype", "torch", "float16", "finfo", "max", "clamp"}
 
 
 def _mlp(block: nn.Module, roles: Mapping[str, Roles]) -> OwnAttention | None:
@@ -56,13 +79,37 @@ def _mlp(block: nn.Module, roles: Mapping[str, Roles]) -> OwnAttention | None:
     return OwnAttention(owner, activations[0], tuple(path for path in passing if path not in tail), tail)
 
 
-def layout_of(block: nn.Module, roles: Mapping[str, Roles]) -> Decoder | OwnAttention | None:
-    mlp = _mlp(block, roles)
-    if mlp is None or getattr(block, CHECKPOINTS_WITH_CACHE, False):
-        return mlp
-    used = set(names_in_forward(block))
+def _named(layout: AroundAttention) -> set[str]:
+    norms = layout.norm1, layout.cross_norm, layout.norm2
+    paths = *norms, *layout.attentions, layout.mlp.mlp, *layout.after_attention, *layout.after_mlp
+    return {path for path in paths if path}
+
+
+def _around_an_mlp(block: nn.Module, mlp: OwnAttention) -> AroundAttention | None:
+    used, children = set(names_in_forward(block)), set(child_table(block))
     for decoder in _DECODERS:
-        named = {decoder.norm1, decoder.attention, decoder.norm2, mlp.mlp, *decoder.after_attention, *decoder.after_mlp}
-        if used == named - {None} and used <= set(child_table(block)):
+        if used == _named(decoder) | {mlp.mlp} and used <= children:
             return decoder._replace(mlp=mlp)
-    return mlp
+    is_gpt2 = children == _named(_GPT2) | {mlp.mlp} and used == children | _GPT2_CROSSING
+    return _GPT2._replace(mlp=mlp) if is_gpt2 and "output_attentions" not in arguments_of(block) else None
+
+
+def _with_its_own_mlp(block: nn.Module) -> AroundAttention | None:
+    used = set(names_in_forward(block))
+    if used == _named(_DISTILBERT) == set(child_table(block)):
+        ffn = block.get_submodule(_DISTILBERT.mlp.mlp)
+        is_chunked = set(names_in_forward(ffn)) == _CHUNKING
+        return _DISTILBERT if is_chunked and set(names_in_forward(ffn, "ff_chunk")) == set(child_table(ffn)) else None
+    for layout in (_WHISPER_ENCODER, _WHISPER_DECODER):
+        named = _named(layout) | _INLINE_MLP
+        if used in (named, named | _CLAMPING) and "output_attentions" not in arguments_of(block):
+            order = names_in_forward(block).index
+            return layout._replace(norms_last=order("fc2") < order("final_layer_norm"), clamps_fp16=used != named)
+    return None
+
+
+def layout_of(block: nn.Module, roles: Mapping[str, Roles]) -> AroundAttention | OwnAttention | None:
+    mlp = _mlp(block, roles)
+    if getattr(block, CHECKPOINTS_WITH_CACHE, False):
+        return mlp
+    return _with_its_own_mlp(block) if mlp is None else _around_an_mlp(block, mlp) or mlp

@@ -49,12 +49,24 @@ class OwnAttention:
     mlp_tail: tuple[str, ...] = ()
 
 
-class Decoder(NamedTuple):
-    """A language model's block. Its rotary, cached attention stays the model's, and gets all the block's arguments."""
+class AroundAttention(NamedTuple):
+    """A block that hands its arguments to an attention of transformers' kind, as a language model's does.
+
+    That attention runs inside the node if its insides are known, and else as the module that it is. A path that leads
+    to a number stands for a call of `F.dropout` at that rate.
+    """
 
     norm1: str | None
     attention: str
     norm2: str | None
-    mlp: OwnAttention
-    after_attention: tuple[str, ...] = ()
+    mlp: OwnAttention  # whose path is "" if its layers are the block's own children
+    after_attention: tuple[str, ...] = ()  # and after the cross-attention
     after_mlp: tuple[str, ...] = ()
+    cross_norm: str | None = None
+    cross_attention: str | None = None
+    norms_last: bool = False  # each norm follows its sublayer's residual
+    clamps_fp16: bool = False
+
+    @property
+    def attentions(self) -> tuple[str, ...]:
+        return (self.attention,) if self.cross_attention is None else (self.attention, self.cross_attention)

@@ -54,7 +54,28 @@ def weights_read_by(cls: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def names_in_forward(module: nn.Module) -> tuple[str, ...]:
-    """Every attribute and global that the class's forward names, in the order of first use."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+def names_in(function: object) -> tuple[str, ...]:
+    """Every attribute and global that it names, in the order of first use."""
+    code = getattr(function, "__code__", None)
     return ("",) if code is None else tuple(name for inner in _nested(code) for name in inner.co_names)
+
+
+def names_in_forward(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
+    return names_in(inspect.unwrap(getattr(type(module), method)))
+
+
+def strings_in(function: FunctionType) -> set[str]:
+    """Its constants that are text. The keywords of its calls are among them."""
+    constants = [constant for code in _nested(function.__code__) for constant in code.co_consts]
+    flat = [entry for constant in constants for entry in (constant if isinstance(constant, tuple) else [constant])]
+    return {entry for entry in flat if isinstance(entry, str)}
+
+
+def instructions_in(function: FunctionType) -> list[dis.Instruction]:
+    return [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+
+
+def arguments_of(module: nn.Module) -> list[str]:
+    """The names that its forward takes by position or keyword."""
+    _, *named = inspect.signature(type(module).forward).parameters.values()
+    return [parameter.name for parameter in named if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

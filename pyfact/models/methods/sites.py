@@ -12,6 +12,7 @@ from ...compat.transformers import CHECKPOINT_FUNCTION
 from ...nn.uniadapter import KeyValueAdapter, UniAdapter
 from ..blocks import conventions
 from ..blocks.run import Branch
+from ..blocks.sublayer import BlockCall
 from ..blocks.watch import is_as_written
 from ..discovery.layouts import PreNorm
 from .beside_mlp import BesideMlp
@@ -26,6 +27,10 @@ class Site:
     adapters: dict[str, UniAdapter]
     query_residual: bool
     switch: Switch
+
+    def crosses(self, call: BlockCall) -> bool:
+        """Only BLIP's blocks have branches for their cross-attention."""
+        return self.layout == "blip" and call.states is not None
 
     def branches(self, crosses: bool) -> list[Branch]:
         """A(the MLP's input); with cross-attention, Ac(c) + At(a)."""

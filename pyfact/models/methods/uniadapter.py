@@ -11,7 +11,7 @@ from ...nn.uniadapter import MODALITIES, KeyValueAdapter, LayerOptions, UniAdapt
 from ..blocks.fused import has_its_familys_forward
 from ..blocks.fusion import fuse
 from ..discovery.family import Block
-from ..discovery.layouts import Decoder, PreNorm
+from ..discovery.layouts import AroundAttention, PreNorm
 from ..state.holder import Holder
 from ..state.placement import Placement
 from .base import Attachment, Choice
@@ -141,7 +141,7 @@ class UniAdapterAttachment(Attachment):
                 holder.override(block.module, "feed_forward_chunk", site.post_norm_chunk)
             if isinstance(site.layout, BesideMlp):
                 holder.hooks += site.layout.listen()
-            if not isinstance(site.layout, BesideMlp) or isinstance(block.family.layout, Decoder):
+            if not isinstance(site.layout, BesideMlp) or isinstance(block.family.layout, AroundAttention):
                 fused_branches[block.module] = site
             else:
                 holder.override(block.module, "forward", site.unfused)

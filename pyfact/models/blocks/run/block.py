@@ -9,7 +9,7 @@ from torch import Tensor
 from ....calls.adapter import AdapterCall
 from ....executor import Value
 from ....nn.uniadapter import UniAdapter
-from ..sublayer import Attention, BlockCall, Mlp, Sublayer
+from ..sublayer import Attending, Attention, BlockCall, Mlp, Sublayer
 from ..watch import is_hooked
 from .attention import AttentionRun
 from .flow import Before, Flow, flow_of
@@ -30,7 +30,7 @@ class BlockRun(AttentionRun):
         stream, mlp_input, query = self.streams(sublayers, call)
         for branch in branches:
             stream = self._branch(branch, query if branch.reads_query else mlp_input, stream)
-        return self.program.finish(stream.value)
+        return self.finish(stream)
 
     def streams(self, sublayers: Sequence[Sublayer], call: BlockCall) -> tuple[Flow, Flow, Flow]:
         """The output without branches, and what they may read: the MLP's input and the cross-attention's."""
@@ -40,7 +40,8 @@ class BlockRun(AttentionRun):
             if not is_cross or call.states is not None:
                 query = stream if is_cross else query
                 mlp_input = stream
-                stream = self._sublayer(sublayer, stream, call)
+                is_ours = isinstance(call.cross_attending if is_cross else call.attending, Attending)
+                stream = self._sublayer(sublayer.opened if is_ours and sublayer.opened else sublayer, stream, call)
         return stream, mlp_input, query
 
     def _sublayer(self, sublayer: Sublayer, stream: Flow, call: BlockCall) -> Flow:

@@ -1,6 +1,6 @@
 """The activations of a block's run, and the steps that no linear or attention takes in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -70,6 +70,7 @@ class Run:
         self.is_cut = False
         self.torch_attends = torch_attends
         self.is_explained = routes.is_listened_to()
+        self.stores: list[tuple[Callable[..., Tensor], Sequence[Value]]] = []  # each with its attention's sources
 
     def _note(self, op: str, *subjects: object, codec: str | None = None) -> None:
         for subject in subjects if self.is_explained else ():
@@ -83,6 +84,13 @@ class Run:
     def _tensor(self, flow: Flow) -> Tensor:
         return self.program.tensor(flow.value)
 
+    def finish(self, flow: Flow) -> Tensor:
+        """Runs what is waiting. The keys and values that a cache wants are further outputs of the same node."""
+        tensors = self.program.finish([*[source for _, sources in self.stores for source in sources], flow.value])
+        for store, sources in self.stores:
+            self.program.outside(store, *[tensors.pop(0) for _ in sources])
+        return tensors[0]
+
     def _cut(self, mask: Tensor) -> Tensor:
         return mask[:, : self.kept] if self.is_cut else mask
 
@@ -94,11 +102,19 @@ class Run:
         return Flow(x, x.dtype, flow.lead)
 
     def _join(self, branch: Flow, after: Sequence[Part], residual: Flow | None, reason: str) -> Flow:
+        if len(after) == 1 and (norm := norm_of(after[0])) is not None:
+            return self._normed(after[0], norm, branch, residual)
         branch = self._outside([part.module for part in after], branch, reason)
         if residual is None:
             return branch
         total = self._tensor(residual) + self._tensor(branch)
         return Flow(total, total.dtype, branch.lead)
+
+    def _normed(self, part: Part, norm: Norm[Value], x: Flow, residual: Flow | None = None) -> Flow:
+        self._note("norm", part.module)
+        dtype = part.result_dtype(x.dtype, cast(Tensor, part.module.weight).dtype, self.device)
+        y = self.program.add(NormCall(x.value, norm, dtype, None if residual is None else residual.value))
+        return Flow(y, dtype if residual is None else torch.promote_types(dtype, residual.dtype), x.lead)
 
     def _apply(self, before: Before, flow: Flow) -> Flow:
         """A norm or an activation that no linear takes in."""
@@ -106,9 +122,7 @@ class Run:
             norm = norm_of(before.norm)
             if norm is None:
                 return self._outside([before.norm.module], flow, "the kernels do not know this norm")
-            self._note("norm", before.norm.module)
-            dtype = before.norm.result_dtype(flow.dtype, cast(Tensor, before.norm.module.weight).dtype, self.device)
-            return Flow(self.program.add(NormCall(flow.value, norm, dtype)), dtype, flow.lead)
+            return self._normed(before.norm, norm, flow)
         if before.activation is None:
             return flow
         why = (
