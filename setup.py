@@ -26,9 +26,9 @@ if platform.machine() in ("x86_64", "AMD64"):
 
 
 def packages() -> list[str]:
-    """Every folder under pyfact/. A source archive lacks the link pyfact/kernels, so that one is named."""
+    """Every folder under pyfact/. A source archive lacks the link pyfact/kernels, so its are named."""
     found = find_namespace_packages(include=["pyfact", "pyfact.*"], exclude=["pyfact.kernels", "pyfact.kernels.*"])
-    return [*found, "pyfact.kernels"]
+    return [*found, "pyfact.kernels", "pyfact.kernels.int8"]
 
 
 def escape(path: Path) -> str:

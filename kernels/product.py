@@ -55,6 +55,10 @@ def edges(sizes: Sequence[int]) -> tuple[int, ...]:
     return 0, *itertools.accumulate(sizes)
 
 
+def widths_between(edges: Sequence[int]) -> list[int]:
+    return [end - start for start, end in itertools.pairwise(edges)]
+
+
 class Norm(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -99,6 +103,7 @@ class Narrow(NamedTuple):
 class Frozen(NamedTuple):
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor | None, ...]
+    scales: tuple[Tensor, ...] = ()  # of weights in int8, which are then contiguous
 
 
 class Layout(NamedTuple):
@@ -124,6 +129,7 @@ class Product(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     tokens: int = 1  # rows of one sample
+    returns_z: bool = True  # a product in int8 need not write it
 
     @property
     def rows(self) -> int:

@@ -1,5 +1,7 @@
 """Launch settings. The defaults fit every supported GPU; `pyfact tune` chooses among the GEMM's candidates."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +69,27 @@ def project_tiles(product: Product) -> Tiles:
         return Tiles(16, n, 32, 4, 2)
     m = 32 if planned_rows(product.rows) >= 32 * 2 * MULTIPROCESSORS else 16
     return Tiles(m, n, 128 if n == 16 else 64, 4, 3)
+
+
+def rounding_step(product: Product) -> int:
+    """The columns that `project` rotates at a time, in whole blocks of H."""
+    layout = product.layout
+    bands_are_aligned = is_aligned(*layout.weight_edges) or not layout.backward
+    if not (_streams_fast(product.dtype, layout.inner) and bands_are_aligned):
+        return 64
+    return 64 * 64 // project_tiles(product).m  # as 64 rows of one block, the height of a wgmma
+
+
+def int8_tiles(product: Product, depths: Sequence[int], is_scaled: bool) -> Tiles:
+    """`n` is one block of H or two, and `k` divides each band's depth."""
+    layout = product.layout
+    if planned_rows(product.rows) <= FEW_ROWS:
+        return Tiles(FEW_ROWS, 64, math.gcd(256, *depths), 4, 4)
+    k = math.gcd(128, *depths)
+    if not (_streams_fast(product.dtype, layout.outer) and is_aligned(*layout.weight_edges)):
+        return Tiles(32, 64, k, 8, 3)
+    needs_registers = len(depths) > 1 or is_scaled  # for a second accumulator, or for a mask
+    return Tiles(128, 64 if needs_registers else 128, k, 8, 3)
 
 
 def few_rows_tiles(product: Product) -> Tiles:

@@ -29,7 +29,7 @@ from pyfact.calls.updates import Adaptation, Update
 from pyfact.kernels.gemm import LowRank, gemm
 from pyfact.kernels.tiles import gemm_candidates
 from pyfact.numerics import ceil_div
-from pyfact.weights import Weight
+from pyfact.weights import Codec, Weight, rotated
 from tools.jit_functions import all_compiled
 
 ROWS = 3  # the row count picks tiles and a strategy, and is compiled into no kernel
@@ -53,8 +53,23 @@ def precision(name: str) -> Iterator[torch.dtype]:
     torch.backends.cuda.matmul.fp32_precision = before
 
 
+def _in_int8(matrix: torch.Tensor) -> Weight[torch.Tensor]:
+    """Unwritten, as encoding takes time."""
+    height, width = matrix.shape
+    values = torch.empty(rotated.padded(height), rotated.padded(width), dtype=torch.int8)
+    return Weight(values, (torch.empty(len(values)),), Codec(rotated.CODEC, (height, width)))
+
+
 def linear_call(
-    dtype: torch.dtype, layer: str, rank: int, d: int, rows: int, *, lora: bool = False, scaled: bool = False
+    dtype: torch.dtype,
+    layer: str,
+    rank: int,
+    d: int,
+    rows: int,
+    *,
+    lora: bool = False,
+    scaled: bool = False,
+    int8: bool = False,
 ) -> LinearCall[torch.Tensor]:
     """Rank 0 has no update. `scaled` is a block under autocast, with LayerScale, dropout and drop-path."""
     (in_blocks, out_blocks, parts, prologue), stream = LAYERS[layer], torch.float32 if scaled else dtype
@@ -68,7 +83,7 @@ def linear_call(
     residual = torch.empty(1, rows, d, dtype=stream) if out_blocks == 1 else None
     return LinearCall(
         x,
-        tuple(map(Weight, weights)),
+        tuple(map(_in_int8 if int8 else Weight, weights)),
         (weights[0].new_empty(len(weights[0])),) * parts,
         dtype,
         dtype if residual is None else stream,
@@ -207,6 +222,15 @@ def other_tiles() -> None:
     gathered("fp32", "o", d=100, scaled=True)
 
 
+def in_int8() -> None:
+    """Each tile setting, and each way to z."""
+    fact("bf16", "qkv", 16, rows=64 * 197, int8=True)
+    fact("bf16", "down", 16, rows=16 * 197, int8=True)
+    fact("fp16", "gated", 40, d=576, rows=2048, scaled=True, int8=True)
+    fact("fp32", "gate_up", 3, d=100, rows=197, int8=True)
+    one_token("bf16", "qkv", 16, int8=True)
+
+
 def wide(arch: int) -> None:
     for kind, layer, rank in itertools.product(("bf16", "fp32", "tf32"), LAYERS, (4, 24, 32, 128)):
         d, lora = {4: 384, 32: 1024}.get(rank, 768), rank == 128 and layer != "o"
@@ -233,5 +257,6 @@ if __name__ == "__main__":
     with all_compiled():
         production(target)
         other_tiles()
+        in_int8()
         if "--wide" in sys.argv:
             wide(target)

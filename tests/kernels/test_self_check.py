@@ -94,6 +94,8 @@ def every_call(kind):
     launch_all.pfa(kind, 17, d=8, tokens=3, projected=True)
     launch_all.dense_weight(kind, 4, d=16, shape=(32, 16))
     launch_all.gathered(kind, "o", d=24, scaled=True)
+    launch_all.fact(kind, "gate_up", 4, d=16, int8=True)
+    launch_all.gathered(kind, "down", d=24, scaled=True, int8=True)
 
 
 @pytest.mark.slow

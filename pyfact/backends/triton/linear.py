@@ -12,11 +12,14 @@ from ...kernels import tuning
 from ...kernels.epilogue import epilogue
 from ...kernels.few_rows import few_rows
 from ...kernels.gradients import Wanted, gradients
+from ...kernels.int8.gemm import int8_gemm
+from ...kernels.int8.rounding import Rounded
 from ...kernels.primitives import dot_precision
 from ...kernels.product import Frozen, Layout, Narrow, Norm, Product, Scaling, Side, Wide, edges
 from ...kernels.project import project
 from ...kernels.prologue_backward import Through
 from ...kernels.tiles import FEW_ROWS, Tiles, gemm_candidates
+from ...weights import rotated
 from .multiply import multiply
 
 # Our GEMM's tiles for a product with an update, or None if cuBLAS is to run it.
@@ -60,6 +63,13 @@ def _layout(call: LinearCall[Tensor], sources: Sequence[Tensor], backward: bool)
     )
 
 
+def _frozen(call: LinearCall[Tensor], biases: tuple[Tensor | None, ...]) -> Frozen:
+    if not rotated.is_rotated(call.weights[0]):
+        return Frozen(tuple(call.matrices), biases)
+    scales = tuple(weight.scales[0] for weight in call.weights)
+    return Frozen(tuple(matrix.contiguous() for matrix in call.matrices), biases, scales)
+
+
 def forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
     x = as_rows(call.x)
     narrow = None
@@ -79,7 +89,7 @@ def forward_product(call: LinearCall[Tensor], state: LinearState) -> Product:
     return Product(
         wide=Wide((x,), norm_of(call.prologue.norm, state.stats)),
         narrow=narrow,
-        frozen=Frozen(tuple(call.matrices), call.biases),
+        frozen=_frozen(call, call.biases),
         layout=_layout(call, [x], backward=False),
         dtype=call.dtype,
         tokens=_tokens(call.x),
@@ -115,7 +125,7 @@ def _backward_product(call: LinearCall[Tensor], state: LinearState, dy: Sequence
     return Product(
         wide=Wide(sources, Norm(), scaling_of(call.scaling)),
         narrow=narrow,
-        frozen=Frozen(tuple(call.matrices), (None,) * len(call.weights)),
+        frozen=_frozen(call, (None,) * len(call.weights)),
         layout=_layout(call, sources, backward=True),
         dtype=call.dtype,
         tokens=_tokens(dy[0]),
@@ -126,7 +136,14 @@ def multiplied(
     product: Product, strategy: Strategy, scaling: Scaling, addend: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """z, and scaling * product + addend in `dtype`."""
-    addend, tiles = None if addend is None else as_rows(addend), None if product.narrow is None else strategy(product)
+    addend = None if addend is None else as_rows(addend)
+    if product.frozen.scales:
+        rounded = Rounded.allocate(product)
+        z = project(product, rounded=rounded)
+        out = z.new_empty((product.rows, product.layout.outer.width), dtype=dtype)
+        int8_gemm(out, product, rounded, scaling, addend)
+        return z, out
+    tiles = None if product.narrow is None else strategy(product)
     if scaling.factor is None and dtype == product.dtype:
         return multiply(product, addend, tiles)
     z, out = multiply(product, None, tiles)
@@ -135,9 +152,10 @@ def multiplied(
 
 def forward(call: LinearCall[Tensor], save: bool, strategy: Strategy) -> tuple[Tensor, LinearState]:
     state, scaling = LinearState.allocate(call), scaling_of(call.scaling)
-    product = forward_product(call, state)
+    product = forward_product(call, state)._replace(returns_z=False)
     keeps_nothing = product.narrow is not None and not (save or product.narrow.noise)
-    if keeps_nothing and product.frozen.weights and 0 < product.rows <= FEW_ROWS:
+    is_dense = product.frozen.weights and not product.frozen.scales
+    if keeps_nothing and is_dense and 0 < product.rows <= FEW_ROWS:
         y = call.x.new_empty((*call.x.shape[:-1], product.layout.outer.width), dtype=call.out_dtype)
         few_rows(y, product, scaling, call.residual)
         return y, state
@@ -199,8 +217,6 @@ def _factor_terms(
 
 
 class TritonLinear:
-    codecs = frozenset({"called"})
-
     def __init__(self, variant: str) -> None:
         self.variant = variant
 

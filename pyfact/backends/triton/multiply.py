@@ -48,7 +48,7 @@ def _packed(product: Product) -> tuple[Tensor, Tensor]:
 
 
 def _plain(product: Product) -> tuple[Tensor, Tensor]:
-    (weights, biases), z = product.frozen, project(product)
+    (weights, biases, _), z = product.frozen, project(product)
     weight = weights[0].to(product.dtype)
     return z, z @ weight if product.layout.backward else F.linear(z, weight, in_dtype(biases[0], product.dtype))
 
@@ -68,7 +68,7 @@ def _seeded(product: Product, addend: Tensor | None) -> tuple[Tensor, Tensor]:
 def _fused(product: Product, addend: Tensor | None, tiles: Tiles) -> tuple[Tensor, Tensor]:
     """Our GEMM, whose accumulator takes the update too."""
     assert product.narrow is not None
-    side, (weights, biases), narrow, z = product.layout.outer, product.frozen, product.narrow, project(product)
+    side, (weights, biases, _), narrow, z = product.layout.outer, product.frozen, product.narrow, project(product)
     out = product.new(product.rows, side.width)
     if product.layout.backward:
         low_rank: LowRank | None = LowRank(narrow.second, narrow.outer_factor)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ....calls.bank import ALIGNMENT, Bank, Down, Gathered, Mix, Steps, Up
 from ....calls.neighbours import normalize
+from ....weights import Weight, rotated
 
 Arguments = Mapping[str, Any]  # of one of a back end's methods, by name
 
@@ -186,6 +187,14 @@ class _Drawing:
         return _DrawnMix(adapters, counts, columns, real.mix.aligned)
 
 
+def _redraw_in_int8(weight: Weight[Tensor], generator: torch.Generator) -> None:
+    """Its scales make the frozen product about as large as the other terms, whose errors it would else hide."""
+    assert weight.values is not None
+    weight.values.random_(-rotated.LARGEST, rotated.LARGEST + 1, generator=generator)
+    deviation = math.prod(weight.values.shape) ** -0.25 * math.sqrt(3) / rotated.LARGEST
+    weight.scales[0].uniform_(0.5 * deviation, 1.5 * deviation, generator=generator)
+
+
 def _make_state_possible(method: str, drawn: Arguments) -> None:
     """A backward pass may rely on what its forward pass leaves."""
     call: Any = drawn.get("call")
@@ -201,6 +210,9 @@ def draw(method: str, arguments: Arguments, size: Size | None, generator: torch.
     """On the CPU. `on_device` and `in_float64` make a method's arguments of them."""
     drawing = _Drawing(arguments, size, generator)
     drawn = {name: mapped(value, f"{method}.{name}", drawing.leaf) for name, value in arguments.items()}
+    for weight in getattr(drawn.get("call"), "weights", ()):
+        if rotated.is_rotated(weight):
+            _redraw_in_int8(weight, generator)
     _make_state_possible(method, drawn)
     return list(drawn.values())
 

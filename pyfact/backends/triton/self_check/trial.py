@@ -20,6 +20,8 @@ REFERENCE = Reference()
 # Of a result's relative error, by the coarsest precision in the call.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
 TF32_TOLERANCE = 1e-2
+# A value next to a half rounds to int8 either way, by its last bits. A product's tolerance grows by these flips.
+FLIPS = {torch.float32: 3e-3, torch.float16: 1e-2, torch.bfloat16: 1e-2}
 STACKS_OF_TERMS = "LinearGrads.down", "LinearGrads.core", "LinearGrads.up"
 # So few sums may all be near zero by chance. They are then judged together with those of more draws.
 FEW_VALUES = 256
@@ -39,6 +41,7 @@ class _Result(NamedTuple):
     name: str
     found: Tensor
     expected: Tensor
+    tolerance: float
 
     @property
     def error(self) -> float:
@@ -52,15 +55,27 @@ class _Result(NamedTuple):
         error = torch.maximum(off.norm() / expected.norm(), off.abs().max() / (4 * expected.abs().max()))
         return torch.inf if error.isnan() else error.item()
 
+    @property
+    def is_wrong(self) -> bool:
+        return self.error > self.tolerance
+
 
 def writes_in_place(method: str) -> bool:
     """A method that returns nothing writes its first argument."""
     return inspect.signature(getattr(REFERENCE, method)).return_annotation is None
 
 
-def _tolerance(arguments: object) -> float:
-    dtypes = [getattr(leaf, "dtype", leaf) for _, leaf in operands.leaves(arguments)]
-    bounds = [bound for dtype, bound in TOLERANCE.items() if any(dtype is own for own in dtypes)]
+def _dtypes(arguments: object) -> set[torch.dtype]:
+    found = [getattr(leaf, "dtype", leaf) for _, leaf in operands.leaves(arguments)]
+    return {dtype for dtype in found if isinstance(dtype, torch.dtype)}
+
+
+def _flips(dtypes: set[torch.dtype]) -> float:
+    return max([FLIPS.get(dtype, 0.0) for dtype in dtypes]) if torch.int8 in dtypes else 0.0
+
+
+def _tolerance(dtypes: set[torch.dtype]) -> float:
+    bounds = [bound for dtype, bound in TOLERANCE.items() if dtype in dtypes]
     if dot_precision(torch.float32) == "tf32":
         bounds.append(TF32_TOLERANCE)
     if torch.backends.cuda.matmul.allow_fp16_accumulation and TOLERANCE[torch.float16] in bounds:
@@ -68,11 +83,11 @@ def _tolerance(arguments: object) -> float:
     return max(bounds, default=0.0)
 
 
-def _flaw(results: Sequence[_Result], tolerance: float) -> str | None:
-    worst = max(results, key=lambda result: result.error, default=None)
-    if worst is None or worst.error <= tolerance:
+def _flaw(results: Sequence[_Result]) -> str | None:
+    worst = max([result for result in results if result.is_wrong], key=lambda result: result.error, default=None)
+    if worst is None:
         return None
-    return f"{worst.name} has a relative error of {worst.error:.1e}, where {tolerance:.1e} is allowed"
+    return f"{worst.name} has a relative error of {worst.error:.1e}, where {worst.tolerance:.1e} is allowed"
 
 
 @contextmanager
@@ -143,29 +158,31 @@ class _Trial:
         except Exception as error:  # compilers, loaders and drivers each have their own
             raise _CannotRun(f"{self.method} raised {type(error).__name__}: {str(error)[-300:]}") from error
         results = []
+        dtypes = _dtypes(list(self.arguments.values()))
         for key, expected in wanted.items():
             index, _, name = key.partition(" ")
             own = found.get(key, torch.empty(0, device="cpu"))
             if name in STACKS_OF_TERMS:
                 own = own.double().sum(0)
-            results.append(_Result(f"{name or f'result {index}'} of {self.method}", own, expected))
+            is_product = index == "0"  # y or dx: nothing else passes through int8
+            tolerance = _tolerance(dtypes) + _flips(dtypes) * is_product
+            results.append(_Result(f"{name or f'result {index}'} of {self.method}", own, expected, tolerance))
         return results
 
 
 def _joined(draws: Sequence[_Result]) -> _Result:
     found = torch.cat([result.found.flatten() for result in draws])
     expected = torch.cat([result.expected.flatten() for result in draws])
-    return _Result(draws[0].name, found, expected)
+    return draws[0]._replace(found=found, expected=expected)
 
 
 def _judge(trial: _Trial, drawn: list[object], size: operands.Size | None) -> str | None:
-    tolerance = _tolerance(list(trial.arguments.values()))
     results = trial.results(drawn)
-    wrong = [index for index, result in enumerate(results) if result.error > tolerance]
+    wrong = [index for index, result in enumerate(results) if result.is_wrong]
     if wrong and all(results[index].expected.numel() <= FEW_VALUES for index in wrong):
         draws = [results, *(trial.results(trial.draw(size)) for _ in range(MORE_DRAWS))]
         results = [_joined([each[index] for each in draws]) for index in wrong]
-    return _flaw(results, tolerance)
+    return _flaw(results)
 
 
 def try_variant(
@@ -192,13 +209,16 @@ def judge_replay(
 ) -> Verdict | None:
     """None if the step has overflowed, and shows nothing. The two need not be equal: attention sums in any order."""
     device = next(tensor.device for tensor in arguments if tensor is not None)
+    dtypes = _dtypes([*arguments, *expected])
+    if torch.int8 in dtypes:  # each later product rounds what the flips of the last have moved
+        dtypes.add(torch.bfloat16)
     with _apart(device):
         flaws = []
         for index, (found, wanted) in enumerate(zip(recording.replay(arguments), expected, strict=True)):
             if found.is_floating_point() or found.dtype == torch.bool:  # the others are attention's unused seeds
-                result = _Result(f"result {index}", found.cpu(), wanted.cpu())
+                result = _Result(f"result {index}", found.cpu(), wanted.cpu(), _tolerance(dtypes))
                 if not result.expected.isfinite().all():
                     return None
                 if not torch.equal(result.found, result.expected):
-                    flaws.append(_flaw([result], _tolerance([*arguments, *expected])))
+                    flaws.append(_flaw([result]))
     return Verdict([recording.variant], next(filter(None, flaws), None))
