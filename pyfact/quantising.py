@@ -1,21 +1,25 @@
 """`quantize`: the blocks' weights in int8."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .checkpoints.int8 import keep_as_plain_tensors
-from .compat.modules import parameter_table
+from .compat.modules import CONVERT, convert_as_written, parameter_table
 from .mapped_files import MappedFiles
 from .models.blocks.fusion import forget_weights
 from .models.discovery.family import Block, find_blocks, package_of
 from .models.lifecycle import Model
 from .models.methods.adaptable import lookalikes_in
 from .models.methods.fact_choice import listed
+from .models.state.fingerprint import fingerprint_of
 from .models.state.holder import find_holders, unwrap
+from .models.state.provenance import Provenance
 from .models.state.tensors import is_sharded, joined, own_modules, parameters_by_path
 from .nn.frozen import is_conv1d, is_linear
 from .weights import bits_of, int8, rotated
@@ -79,19 +83,34 @@ def _check_storage(seat: _Seat) -> None:
         )
 
 
-def _why_left(root: nn.Module, seats: Sequence[_Seat]) -> dict[str, str]:
+def _saved_with_an_adapter(root: nn.Module, blocks: Sequence[Block]) -> set[int]:
+    """The ids of the frozen parameters that the backbone's checkpoint cannot give back. A save needs them whole."""
+    adapted = find_holders(root)
+    paths = set() if adapted else Provenance(root, blocks).unloaded
+    parameters = set()
+    for at, (owner, holder) in adapted.items():
+        originals = holder.originals
+        changed = originals.changed_parameters(owner, fingerprint_of(owner, find_blocks(owner)))
+        paths |= {joined(at, path) for path in (*changed, *originals.provenance.unloaded)}
+        parameters |= originals.covered(owner)
+    parameters |= {parameter for path, parameter in parameters_by_path(root).items() if path in paths}
+    return set(map(id, parameters))
+
+
+def _why_left(root: nn.Module, blocks: Sequence[Block], seats: Sequence[_Seat]) -> dict[str, str]:
     """By path, the weights that stay in floats."""
-    adapted = find_holders(root).values()
     # A model comes with every weight trainable, which says nothing until an adapter or the user has frozen some.
-    is_as_loaded = not adapted and all(seat.weight.requires_grad for seat in seats)
-    kept = {id(parameter) for owner, holder in adapted for parameter in holder.originals.covered(owner)}
+    is_as_loaded = not find_holders(root) and all(seat.weight.requires_grad for seat in seats)
+    saved = _saved_with_an_adapter(root, blocks)
     paths = {seat.path for seat in seats}
     outside = {id(parameter): path for path, parameter in parameters_by_path(root).items() if path not in paths}
     left = {}
     for seat in seats:
         weight = seat.weight
-        if id(weight) in kept or (weight.requires_grad and not is_as_loaded):
-            left[seat.path] = "it trains, or the adapter has changed it"
+        if weight.requires_grad and not is_as_loaded:
+            left[seat.path] = "it trains"
+        elif id(weight) in saved:
+            left[seat.path] = "it is not the checkpoint's, so it is saved with the adapter"
         elif id(weight) in outside:
             left[seat.path] = f"it is tied to {outside[id(weight)]}"
         elif weight.dim() != 2 or not 0 < min(weight.shape) <= max(weight.shape) <= rotated.WIDEST:
@@ -104,6 +123,15 @@ def _check_values(seat: _Seat) -> None:
         raise ValueError(f"cannot quantize: {seat.path} holds NaN or infinity")
 
 
+def _convert(layer: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """A move or a cast. torch swaps such a weight's contents, and will not once the compiler refers to it weakly."""
+    table = parameter_table(layer)
+    for name, weight in table.items():
+        if isinstance(weight, Int8Weight) and weakref.getweakrefcount(weight):
+            table[name] = nn.Parameter(weight, requires_grad=False)
+    return convert_as_written(layer, function, recurse)
+
+
 def _replace(seats: Sequence[_Seat], files: MappedFiles) -> None:
     """These seats hold one weight."""
     weight = seats[0].weight
@@ -111,6 +139,7 @@ def _replace(seats: Sequence[_Seat], files: MappedFiles) -> None:
     files.release(weight)
     for layer, name in dict.fromkeys((seat.layer, seat.name) for seat in seats):
         parameter_table(layer)[name] = quantised
+        vars(layer).setdefault(CONVERT, functools.partial(_convert, layer))
         keep_as_plain_tensors(layer, name)
 
 
@@ -128,7 +157,7 @@ def quantize(model: Model) -> Model:
     seats = [seat for seat in every if not int8.holds(seat.weight)]
     for seat in seats:
         _check_storage(seat)
-    left |= _why_left(root, seats)
+    left |= _why_left(root, blocks, seats)
     if all(seat.path in left for seat in every):
         raise ValueError(f"cannot quantize {listed(left)}")
     by_weight: dict[int, list[_Seat]] = {}

@@ -53,6 +53,7 @@ BY_PATH = [
     "torch.nn.Module._call_impl",
     "torch.nn.Module._compiled_call_impl",
     "torch.nn.Module._replicate_for_data_parallel",
+    "torch.nn.functional._in_projection",
     "torch.nn.modules.conv._ConvNd",
     "torch.nn.modules.module._global_forward_hooks",
     "torch.nn.modules.module._global_forward_pre_hooks",

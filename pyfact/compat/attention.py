@@ -1,6 +1,11 @@
 """The kernels behind `scaled_dot_product_attention`, and its choice among them."""
 
+from types import FunctionType
+from typing import Any
+
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 _aten = torch.ops.aten
 
@@ -24,3 +29,14 @@ def attention_settings() -> tuple[object, ...]:
         torch._C._get_deterministic_algorithms(),
         *torch._C._get_sdp_priority_order(),
     )
+
+
+# The same code, in which a projection gives back its input.
+_SKIPPING = {"linear": lambda x, *_: x, "_in_projection": lambda q, k, v, *_: (q, k, v)}
+_STOCK = F.multi_head_attention_forward
+_without_projections = FunctionType(_STOCK.__code__, vars(F) | _SKIPPING, argdefs=_STOCK.__defaults__)
+
+
+def multi_head_attention_of_identities(**arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """torch's function, for four separate projections that are the identity and have no bias."""
+    return (_STOCK if torch.compiler.is_compiling() else _without_projections)(**arguments)

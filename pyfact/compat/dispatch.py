@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 __all__ = ["OpOverload", "TorchDispatchMode", "without_dispatch", "without_modes"]
 
 UNSAFE_VIEW = "_unsafe_view"  # a view that does not say so
-TO_COPY = torch.ops.aten._to_copy.default  # what every cast and move comes to
 TO_COPY = "_to_copy"  # what a cast or a move comes down to
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # What Inductor's own generated code calls, at a third of the cost of `empty_strided` and `as_strided`.

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from ..compat.modules import has_one_projection, parameter_table
 from ..compat.torch import is_in_backward
 from ..config import FacTConfig
+from ..weights import int8
 from .binding import Binding, shared_factors, slot_factors
 from .factors import initialize, tensor_of
+from .updated_weight import UpdatedWeight
 
 
 class FacTLinear(nn.Linear):
@@ -90,7 +92,9 @@ def _weight_as_read(layer: nn.Module, name: str) -> Tensor:
     is_read = _readers.running or (not torch.compiler.is_compiling() and is_in_backward())
     if weight is None or weight.is_meta or binding is None:  # accelerate reads a weight before it brings it in
         return weight  # type: ignore[return-value]
-    return binding.merged(weight) if is_read and binding.switch.on else weight
+    if not (is_read and binding.switch.on):
+        return weight
+    return UpdatedWeight.of(weight, binding) if int8.holds(weight) else binding.merged(weight)
 
 
 class FacTReadLinear(FacTLinear):

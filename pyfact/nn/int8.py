@@ -11,6 +11,7 @@ from ..calls.linear import LinearCall
 from ..executor import run
 from ..weights import int8
 from ..weights.int8 import Int8Weight
+from .multihead import attention_with
 
 
 def product(x: Tensor, stored: Int8Weight, bias: Tensor | None) -> Tensor:
@@ -44,5 +45,10 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **options: object) -> Tensor:
     return product(mat1, mat2, input) if not options and _is_forward(mat1, mat2, True, input) else NotImplemented
 
 
-Int8Weight.overrides |= {F.linear: _linear, torch.addmm: _addmm, Tensor.addmm: _addmm}
+def _attention(*args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
+    return attention_with(F.linear, args, kwargs)
+
+
+Int8Weight.overrides |= {F.linear: _linear, F.multi_head_attention_forward: _attention}
+Int8Weight.overrides |= dict.fromkeys([torch.addmm, Tensor.addmm], _addmm)
 Int8Weight.overrides |= dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm], _matmul)

@@ -1,12 +1,15 @@
 """A frozen weight as a call takes it, and what each kind of weight must say."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
+
+_ABOUT_A_TENSOR = {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested"}
+_ABOUT_A_TENSOR |= {"size", "dim", "numel", "is_floating_point", "element_size", "__len__"}
 
 
 class Codec(NamedTuple):
@@ -48,6 +51,15 @@ class Kind(Protocol):
         """The weight for a product in that dtype, or why the layer must be called for it."""
 
     def dequantised(self, layer: nn.Module | None, stored: Tensor) -> Tensor: ...
+
+
+class StandIn(Tensor):
+    """What a parent gets in the place of a layer's tensor that an adapter changes. It has no values of its own."""
+
+
+def only_describes(function: Any) -> bool:
+    """Whether a function that reaches `__torch_function__` reads none of the tensor's values."""
+    return (function.__self__ if function.__name__ == "__get__" else function).__name__ in _ABOUT_A_TENSOR
 
 
 def is_plain_tensor(stored: Tensor) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..compat.dispatch import TO_COPY, OpOverload, written_by
+from ..compat.dispatch import COMPOSITE, TO_COPY, OpOverload, decomposed, written_by
 from ..compat.torch import as_wrapper, without_subclass_functions
 from ..compat.trees import tree_map_only
 from . import rotated
-from .base import Codec, Decoder, Weight
+from .base import Codec, Decoder, StandIn, Weight
 
 DECODERS: dict[str, Decoder] = {rotated.CODEC: rotated.decode}
 FROZEN = "a weight in int8 can neither train nor be changed in place: do that on the model before pyfact.quantize"
@@ -74,8 +74,10 @@ class Int8Weight(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+        cls, func: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
+        if len(types) > 1 and any([issubclass(other, StandIn) for other in types]):
+            return NotImplemented
         kwargs = kwargs or {}
         override = cls.overrides.get(func)
         if override is not None and (result := override(*args, **kwargs)) is not NotImplemented:
@@ -93,6 +95,8 @@ class Int8Weight(Tensor):
             with torch.inference_mode(args[0].is_inference() and torch.is_inference_mode_enabled()):
                 if (result := _AS_STORED[func](*args, **kwargs)) is not NotImplemented:
                     return result
+        if func.has_kernel_for_dispatch_key(COMPOSITE):  # in inference mode, autograd has not taken it apart
+            return decomposed(func, *args, **kwargs)
         if any(isinstance(target, Int8Weight) for target in written_by(func, args, kwargs)):
             raise RuntimeError(FROZEN)
         args, kwargs = tree_map_only(Int8Weight, Int8Weight.dequantize, (args, kwargs))
@@ -128,6 +132,19 @@ def _converted(
     return weight.holding(weight.integers.to(device), weight.scales.to(device), dtype)
 
 
+def _taken(weight: Int8Weight, positions: Tensor) -> Tensor:
+    """Only the block around each entry is dequantised, so a fingerprint of a large model takes no time."""
+    outer, inner = positions.flatten() // weight.shape[1] % weight.shape[0], positions.flatten() % weight.shape[1]
+    rows, columns = (inner, outer) if weight.is_transposed else (outer, inner)
+    down, across = rows // rotated.BLOCK, columns // rotated.BLOCK
+    grid = weight.integers.unflatten(1, (-1, rotated.BLOCK)).unflatten(0, (-1, rotated.BLOCK))
+    column_of_blocks = grid[down, :, across].flatten(0, 1)
+    scales = weight.scales.view(-1, rotated.BLOCK)[down].flatten()
+    codec = weight.codec._replace(shape=(len(scales), rotated.BLOCK))
+    blocks = rotated.decode(column_of_blocks, (scales,), codec, weight.dtype).unflatten(0, (-1, rotated.BLOCK))
+    return blocks[range(len(blocks)), rows % rotated.BLOCK, columns % rotated.BLOCK].view(positions.shape)
+
+
 def _overwritten(weight: Int8Weight, source: Tensor, non_blocking: bool = False) -> Int8Weight:
     """DDP and accelerate write back what they have read, and that must not be rounded again."""
     if not (isinstance(source, Int8Weight) and source.codec == weight.codec and source.stride() == weight.stride()):
@@ -147,7 +164,8 @@ _AS_STORED: dict[OpOverload, Callable[..., Tensor]] = {
     aten.t.default: _transposed,
     aten.permute.default: _permuted,
     aten.transpose.int: _with_axes_swapped,
-    TO_COPY: _converted,
+    getattr(aten, TO_COPY).default: _converted,
+    aten.take.default: _taken,
     aten.copy_.default: _overwritten,
 }
 
@@ -164,11 +182,21 @@ def _refuse_writing(target: Tensor, *_: object) -> object:
     return NotImplemented
 
 
+def _rebind(target: Tensor, data: Tensor) -> object:
+    """`target.data = data`"""
+    if not isinstance(target, Int8Weight) or not isinstance(data, Int8Weight):
+        return _refuse_writing(target)
+    with without_subclass_functions():
+        target.data = data
+    Int8Weight.__init__(target, data.integers, data.scales, data.codec, data.is_transposed, data.dtype)
+    return None
+
+
 Int8Weight.overrides |= {
     Tensor.requires_grad_: _refuse_training,
     Tensor.requires_grad.__set__: _refuse_training,  # type: ignore[attr-defined]
     Tensor.__setitem__: _refuse_writing,
-    Tensor.data.__set__: _refuse_writing,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _rebind,  # type: ignore[attr-defined]
 }
 
 

@@ -42,7 +42,8 @@ def _left_out(block: Block) -> set[nn.Module]:
 
 def _replaced(block: Block, weights: list[FrozenWeight]) -> Shapes:
     """The layers for which plain linears stand in, with their shapes."""
-    shapes = {weight.layer: shape_of(weight.layer) for weight in weights if weight.matrix() is None}
+    unread = [weight.layer for weight in weights if weight.matrix() is None]
+    shapes = {layer: shape_of(layer) for layer in unread if not isinstance(layer, nn.MultiheadAttention)}
     # Such an MLP reads no setting, so a narrow one tells as much, and a large model's takes no gigabytes.
     if block.is_discovered and isinstance(block.family.layout, AroundAttention | OwnAttention):
         for linear in block.linears:

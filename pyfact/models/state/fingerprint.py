@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import math
 import zlib
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.frozen import is_conv1d, stored_weight
-from ...weights import bits_of, dequantised
+from ...weights import bits_of, dequantised, int8
 from ..discovery.family import Block
 from .tensors import HOLDER, whole
 
@@ -76,7 +77,19 @@ def _positions(count: int) -> Tensor:
     return torch.tensor([int(count * (step * 0.6180339887498949 % 1)) for step in range(1, SAMPLES + 1)], device="cpu")
 
 
-def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, Source, int | None, Tensor]]:
+class _Run(NamedTuple):
+    """Some of a tensor's entries, one after the other."""
+
+    tensor: Tensor
+    first: int
+    length: int
+
+
+def _all_of(tensor: Tensor) -> _Run:
+    return _Run(tensor, 0, tensor.numel())
+
+
+def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, Source, int | None, _Run]]:
     """Each parameter is named by its path, and a block's linear also by its role, as in an adapter's keys."""
     linears = {block.module.get_submodule(linear.path): (block, linear) for block in blocks for linear in block.linears}
     # Dequantising takes time, so only each tower's first and last block are looked at.
@@ -95,31 +108,32 @@ def _entries(model: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, S
                 continue
             if not (bits or parameter.is_floating_point()):
                 continue
-            tensor = whole(dequantised(module, parameter))
+            tensor = parameter if int8.holds(parameter) else whole(dequantised(module, parameter))
             if block is None or linear is None or parameter is not stored_weight(module):
-                yield source.path, source, bits, tensor
+                yield source.path, source, bits, _all_of(tensor)
                 if isinstance(module, nn.Embedding):  # where added tokens are
-                    yield f"{source.path}[-1]/{len(tensor)}", source, bits, tensor[-1]
+                    yield f"{source.path}[-1]/{len(tensor)}", source, bits, _all_of(tensor[-1])
                 continue
             rows = tensor.T if is_conv1d(module) else tensor
-            yield source.path, source, bits, rows
+            yield source.path, source, bits, _all_of(rows)
             start = 0
             for segment in linear.segments:
                 name = f"{block.tower}.{block.layer}.{segment.name}"
-                yield name, source._replace(is_by_role=True), bits, rows[start : start + segment.width]
-                start += segment.width
+                length = min(segment.width * math.prod(rows.shape[1:]), rows.numel() - start)
+                yield name, source._replace(is_by_role=True), bits, _Run(rows, start, length)
+                start += length
 
 
 @torch.no_grad()
 def fingerprint_of(model: nn.Module, blocks: Sequence[Block]) -> Fingerprint:
     keys, sources, bits, samples = [], [], [], []
-    for name, source, own_bits, tensor in _entries(model, blocks):
-        if tensor.numel():
-            keys.append(zlib.crc32(f"{name}/{tensor.numel()}".encode()))
+    for name, source, own_bits, (tensor, first, length) in _entries(model, blocks):
+        if length:
+            keys.append(zlib.crc32(f"{name}/{length}".encode()))
             sources.append(source)
             bits.append(own_bits or (8 if tensor.element_size() == 1 else _UNQUANTISED))
             wide = tensor.float() if tensor.element_size() == 1 else tensor
-            samples.append(wide.take(_positions(tensor.numel()).to(tensor.device)).cpu().bfloat16())
+            samples.append(wide.take((first + _positions(length)).to(tensor.device)).cpu().bfloat16())
     records = np.zeros(len(keys), _RECORD)
     if keys:
         records["key"], records["bits"], records["values"] = keys, bits, torch.stack(samples).view(torch.int16).numpy()

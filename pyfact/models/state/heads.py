@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...compat.modules import buffer_table, child_table, parameter_table
 from ...nn.factors import tensor_of
 from ...nn.frozen import shape_of, weight_of
-from ...weights import bits_of
+from ...weights import bits_of, int8
 from ..discovery.family import find
 
 Head = nn.Module | Tensor
@@ -71,9 +71,14 @@ def quantised_layers(head: Head) -> list[nn.Linear]:
     return [layer for layer in members if isinstance(layer, nn.Linear) and bits_of(layer.weight)]
 
 
+def is_quantised(head: Head) -> bool:
+    return any(map(bits_of, parameters_of(head)))
+
+
 def trainable_copy(head: Head) -> Head:
     """Its quantised linears become plain ones."""
-    plain: dict[int, object] = {}
+    in_int8 = filter(int8.holds, parameters_of(head))
+    plain: dict[int, object] = {id(weight): nn.Parameter(weight.dequantize().contiguous()) for weight in in_int8}
     for layer in quantised_layers(head):
         weight = weight_of(layer)
         linear = nn.Linear(layer.in_features, layer.out_features, False, "meta").train(layer.training)

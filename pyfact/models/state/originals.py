@@ -65,7 +65,7 @@ class Originals:
         memo: dict[int, object] = {}
         for path in sorted(paths, key=lambda path: path not in to_untie):
             head = head_tools.heads_at(model, {path: path})[path]
-            if path in to_untie or head_tools.quantised_layers(head):
+            if path in to_untie or head_tools.is_quantised(head):
                 self.heads[path] = head
                 self.untied |= to_untie & {path}
                 head_tools.put_head(model, path, head_tools.trainable_copy(head), with_ties=path not in to_untie)
