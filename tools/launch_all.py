@@ -20,6 +20,7 @@ from pyfact.calls.adapter import AdapterCall, AdapterGrads
 from pyfact.calls.bank import Bank, Down, Gathered, Mix, Steps, Up
 from pyfact.calls.dense_weight import DenseWeightCall
 from pyfact.calls.linear import LinearCall, LinearGrads
+from pyfact.calls.loss import LossCall
 from pyfact.calls.neighbours import Norm, Prologue, Scaling
 from pyfact.calls.norm import NormCall
 from pyfact.calls.operands import side_by_side
@@ -164,6 +165,12 @@ def dense_weight(kind: str, rank: int, d: int = 768, shape: tuple[int, int] = (3
     Triton("").dense_weight(DenseWeightCall(weight, factor, core, factor, 1.0))
 
 
+def loss(kind: str, d: int = 576, vocabulary: int = 512, cap: float | None = None, save: bool = True) -> None:
+    x, weight = (torch.zeros(rows, d, dtype=DTYPES[kind]) for rows in (ROWS, vocabulary))
+    bias = None if cap is None else weight.new_zeros(vocabulary)
+    Triton("").loss(LossCall(x, weight, bias, torch.arange(ROWS), -100, 1.0, cap, x.dtype), save)
+
+
 def gathered(kind: str, layer: str, d: int = 768, rank: int = 8, samples: int = 2, **options: bool) -> None:
     """A mixed batch's linear, and a head on the same input."""
     with precision(kind) as dtype:
@@ -192,6 +199,7 @@ def production(arch: int) -> None:
     for bottleneck in (128, 512):
         adapter("bf16", bottleneck, "relu")
     pfa("bf16", 8)
+    loss("bf16")
     gathered("bf16", "qkv")
 
 
@@ -219,6 +227,7 @@ def other_tiles() -> None:
     pfa("fp32", 40, d=100, projected=True)
     rotary("fp32", 80, 20, interleaved=True)
     dense_weight("bf16", 24)
+    loss("fp16", d=101, vocabulary=77, cap=30.0)
     gathered("fp32", "o", d=100, scaled=True)
 
 
@@ -247,6 +256,8 @@ def wide(arch: int) -> None:
     for kind, (width, turned) in itertools.product(("fp16", "fp32"), ((256, 256), (96, 72), (101, 0))):
         rotary(kind, width, turned, normed=True)
     dense_weight("fp32", 128, d=101)
+    for kind, cap, save in itertools.product(("bf16", "fp32"), (None, 30.0), (False, True)):
+        loss(kind, d=4096, vocabulary=513, cap=cap, save=save)
     for kind, layer, d in itertools.product(DTYPES, ("o", "down"), (101, 768)):
         gathered(kind, layer, d, scaled=layer == "o")
 

@@ -31,6 +31,7 @@ PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
 INT8 = "ops/test_int8_calls"
 ROTARY = "ops/test_rotary"
+LOSS = "ops/test_loss"
 REPLAY = "pyfact/backends/triton/replay.py"
 REPLAYS = "kernels/test_replay"
 TRITON = [
@@ -52,6 +53,8 @@ TRITON = [
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
     Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
     Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
+    Bug("kernels/loss.py", "pull * fade,", "pull,", LOSS, "metrics_and and triton"),
+    Bug("kernels/loss.py", "shares * bend * LIFT", "shares * LIFT", LOSS, "metrics_and and triton and cap"),
     Bug("kernels/dense_weight.py", "+ scale * update", "+ update", FACT, "dense_weight and triton"),
     Bug("kernels/bottleneck.py", "activate_backward(acc * scale,", "activate_backward(acc,", ADAPTER, "triton"),
     Bug(
@@ -100,6 +103,8 @@ CPP = [
     Bug("csrc/ops/attention/tiles.h", "top > -1e30f", "top > -kInfinity", ATTENTION, "sees_no_key and cpp"),
     Bug("csrc/ops/rotary.cpp", "is_transposed_ ? swap_neighbours(signed_sin) : ", "", ROTARY, "cpp"),
     Bug("csrc/ops/pfa.cpp", "p.mean ? real_frames(p, clip) : 1", "p.mean ? p.count : 1", PFA, "test_shapes and cpp"),
+    Bug("csrc/ops/loss.cpp", "tally.moment * fade", "tally.moment", LOSS, "metrics_and and cpp"),
+    Bug("csrc/ops/loss.cpp", "s.pull.data && fade != 1", "s.pull.data && fade == 1", LOSS, "metrics_and and cpp"),
     Bug("csrc/ops/activation.h", "share + 0.39894228f", "share + 0.3989f", CALLS, "far_from_zero"),
     Bug("csrc/ops/prologue.h", "first_lanes(x.get(i, n) - mean, n)", "x.get(i, n) - mean", CALLS, "prologues and cpp"),
     Bug("csrc/ops/gathered.cpp", "index * g.depth + down.slot", "down.slot", GATHERED, "own_update and cpp"),

@@ -78,10 +78,10 @@ def _logits_and_slope(call: LossCall[Tensor], y: Tensor) -> tuple[Tensor, Tensor
 def scores_from(call: LossCall[Tensor], tally: Tally, pull: Tensor | None) -> Scores:
     """For rows that all have a label. `pull` is the sum of exp(logit - top) times the logit's gradient."""
     logit, slope = _logits_and_slope(call, tally.picked)
-    odds = tally.top - logit + tally.total.log()  # against the label, as a logarithm
+    total = tally.total.masked_fill(tally.total == 0, 1)  # top is then LOWEST
+    odds = tally.top - logit + total.log()  # against the label, as a logarithm
     loss = -F.logsigmoid(-odds)
     others = odds.sigmoid()  # their probability
-    total = tally.total.clamp(min=1)
     entropy = loss + others * (logit - tally.moment / total)
     if pull is None:
         return Scores(loss, entropy, logit - tally.top, loss.new_empty(0))

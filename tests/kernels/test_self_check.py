@@ -93,6 +93,7 @@ def every_call(kind):
     launch_all.pfa(kind, 1, d=8, tokens=3)
     launch_all.pfa(kind, 17, d=8, tokens=3, projected=True)
     launch_all.dense_weight(kind, 4, d=16, shape=(32, 16))
+    launch_all.loss(kind, d=8, vocabulary=130, cap=2.0)
     launch_all.gathered(kind, "o", d=24, scaled=True)
     launch_all.fact(kind, "gate_up", 4, d=16, int8=True)
     launch_all.gathered(kind, "down", d=24, scaled=True, int8=True)
@@ -120,6 +121,16 @@ def test_a_large_calls_variants_are_tried_on_few_rows(monkeypatch):
     monkeypatch.setattr(trial, "_judge", lambda _, drawn, size: rows.append(rows_in(drawn[0].x)))
     verdict = trial.try_variant(variant, Triton("").linear, "linear", (call, True), DEVICE)
     assert (verdict.variants, rows) == ([variant], [141])
+
+
+@pytest.mark.slow
+def test_a_large_vocabulary_is_tried_on_a_small_one(monkeypatch, few_rows):
+    shapes, judge = set(), trial._judge
+    monkeypatch.setattr(trial, "_judge", lambda *args: (shapes.add(args[1][0].weight.shape), judge(*args))[1])
+    monkeypatch.setattr(launch_all, "Triton", lambda variant: self_check.Checked(Triton(variant)))
+    with DEVICE:
+        launch_all.loss("bf16", d=16, vocabulary=50257)
+    assert shapes == {(1025, 16)} and ledger.ledger_of(DEVICE).failure is None
 
 
 def test_a_call_with_an_unknown_activation_is_tried_at_its_own_size(monkeypatch, spoil):

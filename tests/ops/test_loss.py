@@ -69,6 +69,17 @@ def test_more_rows_than_a_chunk(backend, monkeypatch):
     check(drawn(backend, rows=11, vocabulary=140), backend)
 
 
+@pytest.mark.slow
+def test_a_replay_reads_the_new_labels(monkeypatch):
+    from pyfact.backends.triton import Triton
+
+    for _ in range(3):
+        check(drawn("triton", rows=5, vocabulary=131), "triton")
+    monkeypatch.setattr(Triton, "loss", None)
+    call = drawn("triton", rows=5, vocabulary=131)
+    check(call._replace(labels=call.labels.roll(1)), "triton")
+
+
 def test_threads_share_the_rows(threads):
     check(drawn("cpp", rows=301, vocabulary=1500), "cpp")
 

@@ -18,6 +18,7 @@ from .adapter import TritonAdapter
 from .dense_weight import TritonDenseWeight
 from .gathered import TritonGathered
 from .linear import TritonLinear
+from .loss import TritonLoss
 from .norm import TritonNorm
 from .pfa import TritonPfa
 from .replay import Audit, replayed
@@ -34,6 +35,7 @@ class Triton(
     TritonRotary,
     TritonPfa,
     TritonDenseWeight,
+    TritonLoss,
     TritonSumTerms,
     Backend,
 ):

@@ -81,6 +81,25 @@ def test_a_step_never_waits_and_is_captured_whole(config, launched):
     assert launched and nullgpu.count("uncaptured") == uncaptured
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_language_models_loss_is_fused_and_captured(name, dtype, launched):
+    model = adapted(name, FACT, dtype=torch.float32)
+    ids = zoo.inputs()[1].cuda()
+
+    @torch.autocast("cuda", torch.bfloat16 if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
+    def step():
+        model(ids, labels=ids, use_cache=False).loss.backward()
+
+    for _ in ("plain", "recorded", "replayed"):
+        launched.clear()
+        step()
+        assert {"tally_slice", "scores"} <= models.kernels(launched)
+    uncaptured = nullgpu.count("uncaptured")
+    capture(step)
+    assert nullgpu.count("uncaptured") == uncaptured
+
+
 def test_the_mock_notices_a_wait_and_work_outside_a_capture():
     x = torch.ones(2, device="cuda")
     waits = nullgpu.count("waits")

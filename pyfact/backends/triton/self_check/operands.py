@@ -87,6 +87,7 @@ class _DrawnMix:
 
 class _Drawing:
     MOST_FRAMES = 19  # more than a tile of them, and each is large
+    VOCABULARY = 1024  # several slices of it, where a real one takes gigabytes in float64
     HEAD_WIDTH = 40  # holds the widest of the drawn adapters
 
     def __init__(self, arguments: Arguments, size: Size | None, generator: torch.Generator) -> None:
@@ -105,6 +106,8 @@ class _Drawing:
             return self._tensor(value, name)
         if isinstance(value, Gathered):
             return self._mix(value)
+        if name == "LossCall.cap" and value is not None:  # high enough to let a few logits stand out
+            return 8 + 4 * self._uniform().item()
         return 0.4 + 0.4 * self._uniform().item() if isinstance(value, float) else value
 
     def _shape(self, real: Tensor, name: str) -> tuple[int, ...]:
@@ -117,6 +120,10 @@ class _Drawing:
             return (samples, tokens, real.shape[-1]) if real.dim() > 2 else (samples * tokens, real.shape[-1])
         if _is_in(name, BY_FRAME):
             return samples, min(tokens, self.MOST_FRAMES), *real.shape[2:]
+        if name == "LossCall.labels":
+            return (samples * tokens,)
+        if name in ("LossCall.weight", "LossCall.bias"):
+            return min(len(real), self.VOCABULARY + len(real) % 16), *real.shape[1:]
         if name == "Scaling.sample_gain":
             return (samples if any(tensor.dim() > 2 for tensor in _activations(self.arguments)) else samples * tokens,)
         if name in ("PfaCall.text", "sum_terms.groups"):
@@ -127,6 +134,8 @@ class _Drawing:
         """Such that each term of a result is of about the same size."""
         if name == "PfaCall.text":
             return shape[-1] ** -0.5
+        if name == "LossCall.weight":  # an even softmax would add next to nothing to dx
+            return (4 if self.arguments["call"].cap is None else 0.5) * shape[-1] ** -0.5
         if len(shape) < 2 or _is_in(name, BY_ROW | BY_FRAME):
             return 1.0
         return max(math.prod(shape[-2:]), 1) ** -0.25
@@ -139,12 +148,20 @@ class _Drawing:
         length = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         if real.dtype == torch.bool:
             return (self._uniform(length) < 0.75).as_strided(shape, strides, offset)
+        if name == "LossCall.labels":
+            return self._labels(length).as_strided(shape, strides, offset)
         if not real.is_floating_point():  # such as indices, which only their maker can draw
             return torch.zeros(length, dtype=real.dtype, device="cpu").as_strided(shape, strides, offset).copy_(real)
         values = self._normal(length).mul_(self._deviation(shape, name))
         if _is_in(name, {"x"}) and not _is_unread(real):  # so that a row's mean matters
             values.as_strided(shape, strides, offset).add_(self._normal(*shape[:-1], 1), alpha=0.5)
         return values.to(real.dtype).as_strided(shape, strides, offset)
+
+    def _labels(self, count: int) -> Tensor:
+        call = self.arguments["call"]
+        vocabulary = self._shape(call.weight, "LossCall.weight")[0]
+        labels = torch.randint(vocabulary, (count,), generator=self.generator, device="cpu")
+        return labels.where(self._uniform(count) < 0.75, call.ignore_index)
 
     def _adapters(self, inputs: int, outputs: int) -> list[Steps]:
         """One of each kind: with a core, a plain one on a part of each side, and bottlenecks with biases."""
