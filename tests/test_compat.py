@@ -87,6 +87,7 @@ BY_SOURCE = {
     "_original_forward": "accelerate.accelerator",
     "_orig_mod": "torch._dynamo.eval_frame",
     "_is_fsdp_managed_module": "torch.distributed.fsdp._fully_shard._fully_shard",
+    "_ChunkedLogProbFunction": "trl.trainer.utils",
     "_forward_cls": "torch.autograd.function",
     "_can_checkpoint_with_cache": "transformers.modeling_layers",
     "_gradient_checkpointing_func": "transformers.modeling_layers",

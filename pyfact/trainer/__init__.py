@@ -1,6 +1,7 @@
 """transformers' Trainer, with checkpoints that hold the adapter and not the backbone."""
 
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..checkpoints.saving import save_adapter
 from ..checkpoints.stored import AdapterError
 from ..compat.transformers import HAS_ADAPTER, keep_to_one_gpu
 from ..models.state.holder import require_holder
-from . import with_trl
+from . import sft_loss, with_trl
 from .snapshot import Snapshot, moving_tensors
 
 _REFERENCE_FILE = "reference.safetensors"
@@ -99,6 +100,13 @@ class AdapterTrainer(Trainer):
         if self._reference is not None and self.state.global_step == 0:
             self._set_reference(self._reference, moving_tensors(self._reference.source))
         return super().train(*args, **kwargs)
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        contexts = ExitStack()
+        contexts.enter_context(super().compute_loss_context_manager())
+        if sft_loss.suits(self):
+            contexts.enter_context(sft_loss.fused(self.model))
+        return contexts
 
     def _set_reference(self, reference: Snapshot, values: dict[str, Tensor]) -> None:
         if reference.take(values):

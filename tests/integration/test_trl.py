@@ -8,6 +8,7 @@ import torch
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
+from pyfact.backends.cpp import Cpp
 from tests import architectures, zoo
 from tests.integration.test_quantised import KINDS, quantised
 from tests.integration.test_trainer import with_gpus
@@ -58,9 +59,10 @@ def trainer_for(task, model, folder, extras=(), **options):
     return mixed(
         model,
         args=getattr(trl, f"{task}Config")(str(folder), **RUN | usual | options),
-        train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer(),
-        **({"reward_funcs": length} if usual is ONLINE else {}) | dict(extras),
+        **{"train_dataset": datasets.Dataset.from_list(rows)}
+        | ({"reward_funcs": length} if usual is ONLINE else {})
+        | dict(extras),
     )
 
 
@@ -218,3 +220,25 @@ def test_several_visible_gpus_keep_the_rows_of_a_step(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="one of the 2 visible GPUs"):
         trainer = trainer_for("DPO", policy(), tmp_path, per_device_train_batch_size=2)
     assert logged(trainer, "loss") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+@pytest.mark.slow_if(name=["qwen3"])
+def test_sft_takes_the_fused_loss_on_the_labelled_rows_and_logs_what_trl_does(name, tmp_path, monkeypatch):
+    rows = [{"prompt": "w1 w2 " * (i + 1), "completion": f"w{i + 3} w3 w3"} for i in range(4)]
+    extras = dict.fromkeys(["train_dataset", "eval_dataset"], datasets.Dataset.from_list(rows))
+    ignored, loss = [], Cpp.loss
+    monkeypatch.setattr(Cpp, "loss", lambda *args: (ignored.append((args[1].labels == -100).sum()), loss(*args))[1])
+    logs = []
+    for has_hook in (False, True):
+        model = architectures.adapted(name, LORA)
+        model.config.final_logit_softcapping = 2.0 if name == "gemma2" else None
+        if has_hook:
+            model.lm_head.register_forward_hook(lambda *_: None)
+        trainer = trainer_for("SFT", model, tmp_path, extras, max_steps=4, eval_strategy="steps", eval_steps=4)
+        trainer.train()
+        keys = [start + key for start in ("", "eval_") for key in ("loss", "entropy", "mean_token_accuracy")]
+        logs.append({k: [e[k] for e in trainer.state.log_history if k in e] for k in [*keys, "grad_norm"]})
+        assert len(ignored) == 5 and min(ignored) > 0
+    assert max(logs[0]["mean_token_accuracy"]) > 0
+    assert logs[0] == {key: pytest.approx(values, rel=1e-3) for key, values in logs[1].items()}

@@ -63,7 +63,7 @@ class _Announcer:
             return
         if LOSS_FUNCTION in vars(model):
             routes.on_torch(SUBJECT, "the model has been given a loss_function")
-        elif _head_of(model) is not self.head:
+        elif head_of(model) is not self.head:
             routes.on_torch(SUBJECT, "the head has been replaced since the adapter went in")
         elif reason := why_stock(self.holder, self.head):
             routes.on_torch(SUBJECT, reason)
@@ -85,7 +85,7 @@ def _forward(head: nn.Linear, input: Tensor) -> Tensor:
     return unread_logits(HeadCall(input, head.weight, head.bias, dtype, backend))
 
 
-def _head_of(model: nn.Module) -> nn.Module | None:
+def head_of(model: nn.Module) -> nn.Module | None:
     try:
         head = model.get_output_embeddings()  # type: ignore[operator]
     except (AttributeError, NotImplementedError):  # some composite models ask a part that has none
@@ -96,7 +96,7 @@ def _head_of(model: nn.Module) -> nn.Module | None:
 def fuse_losses(root: nn.Module, holder: Holder) -> None:
     """For each of transformers' models in the root that has a head over a vocabulary, and takes labels."""
     for model in filter(is_transformers_model, root.modules()):
-        head = _head_of(model)
+        head = head_of(model)
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         if head is None or "labels" not in names:
             continue
