@@ -20,6 +20,7 @@ from ..ops.factored import Strength, bands_of_each, lone_call
 from ..weights import Weight, bitsandbytes, called, int8, torchao
 from ..weights.base import Kind, is_plain_tensor
 from . import int8 as int8_products
+from .decoding import backend_at_once
 from .devices import brought_to
 from .factors import Factors, tensor_of
 
@@ -38,10 +39,6 @@ def slot_factors(
 ) -> Factors:
     """What one role of one layer has to itself. `shape` is that of its rows of the weight."""
     return Factors(like, **FORMATS[config.format].own(config.ranks if rank is None else (rank,), block, *shape))
-
-
-def is_inference_on_cpu(x: Tensor) -> bool:
-    return not torch.is_grad_enabled() and x.is_cpu and not torch.compiler.is_compiling()
 
 
 @dataclass(eq=False)
@@ -108,9 +105,12 @@ class Binding:
     def _int8_linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         if not self.switch.on:
             return int8_products.product(x, stored, bias)
+        weight = int8.operand(None, stored, None)
+        if (y := self._at_once(x, weight, bias, training)) is not None:
+            return y
         if self.is_tapped:
             return self._added(int8_products.product(x, stored, bias), x, training, TAPPED)
-        return self._adapted(x, int8.operand(None, stored, None), bias, training)
+        return self._adapted(x, weight, bias, training)
 
     def bitsandbytes_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.switch.on:
@@ -134,12 +134,9 @@ class Binding:
     def _at_once(
         self, x: Tensor, weight: Weight[Tensor] | None, addend: Tensor | None, training: bool
     ) -> Tensor | None:
-        """None unless the back end takes this call without a node. `explain` is told of the same back end by a node."""
-        if not is_inference_on_cpu(x) or (training and self.config.dropout) or needs_plain_ops():
-            return None
-        backend = backends.load(backends.choose("linear", None, x.device, x.dtype))
-        is_few = x.dim() > 0 and 0 < x.numel() <= backend.rows_at_once * x.shape[-1]
-        if not is_few or routes.listener.routes is not None:
+        """None unless the back end takes this call without a node."""
+        backend = None if training and self.config.dropout else backend_at_once(x)
+        if backend is None:
             return None
         updates = FORMATS[self.config.format].updates(self._roles(self.adapted))  # no factor is moved to a CPU
         shares = bands_of_each(updates, self.own_bands)

@@ -11,12 +11,15 @@ from ..calls.linear import LinearCall
 from ..executor import run
 from ..weights import int8
 from ..weights.int8 import Int8Weight
+from .decoding import backend_at_once
 from .multihead import attention_with
 
 
 def product(x: Tensor, stored: Int8Weight, bias: Tensor | None) -> Tensor:
     """The layer's output, without any update."""
     weight = int8.operand(None, stored, None)
+    if (at_once := backend_at_once(x)) and (y := at_once.linear_at_once(x, weight, bias, (), (), 0.0)) is not None:
+        return y
     checks.check_tensors(x=x, bias=bias)
     checks.check_width(x, weight.shape[1], "weight")
     dtype = checks.autocast_dtype(x) or x.dtype

@@ -11,7 +11,7 @@ from ... import backends, checks
 from ...ambient import Switch
 from ...compat.transformers import CHECKPOINT_FUNCTION
 from ...executor import needs_plain_ops
-from ...nn.binding import is_inference_on_cpu
+from ...nn.decoding import is_inference_on_cpu
 from ..discovery.family import Block, class_name
 from ..discovery.layouts import AroundAttention, OwnAttention, PreNorm
 from . import conventions, outcomes, unread
