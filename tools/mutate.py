@@ -88,7 +88,7 @@ CPP = [
     Bug("csrc/ops/rounding.h", "source.from(r.column)", "source", INT8, "unequal and cpp"),
     Bug("csrc/ops/rank_space.h", "(count_ == 1 ? 0 : n)", "0", CALLS, "epilogue and cpp"),
     Bug("csrc/isa/parts/widened_int8.h", "(Bits)(in_high_byte >> 8)", "(Bits)in_high_byte >> 8", INT8, "portable"),
-    Bug("csrc/gemm/gemm.cpp", "row_of(g.bias, 0, columns.begin)", "row_of(g.bias, 0)", CALLS, "unequal and cpp"),
+    Bug("csrc/gemm/finish.h", "{row_of(g.bias, 0, columns.begin)", "{row_of(g.bias, 0)", CALLS, "unequal and cpp"),
     Bug("csrc/gemm/few_rows.h", "if (rest > 0) step(", "if (rest < 0) step(", GEMM, "row"),
     Bug("csrc/gemm/pack.h", "if (word + i < words) store(", "if (word + i + 1 < words) store(", GEMM, "packed"),
     Bug("csrc/gemm/tile.h", "    strips(micro_kernel<Dot, 1, Vectors>, 1);\n", "", GEMM, "packed"),

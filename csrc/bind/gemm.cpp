@@ -30,7 +30,7 @@ Term read_term(const TermArguments& given, const Matrix& out, DotKind dot) {
 void gemm(const Machine& machine, const Described& output, const std::vector<TermArguments>& products,
           const std::optional<LowRankArguments>& low_rank, const EpilogueArguments& epilogue, bool in_bf16,
           const std::optional<GatheredArguments>& gathered) {
-  const Matrix out = required(output, kAny, kAny, "out");
+  const Matrix out = in_huge_pages(required(output, kAny, kAny, "out"));
   const DotKind dot = in_bf16 ? DotKind::bf16 : DotKind::f32;
   std::vector<Term> terms;
   for (const TermArguments& product : products) terms.push_back(read_term(product, out, dot));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bind/arguments.h"
+#include "bind/pages.h"
 #include "gemm/gemm.h"
 #include "ops/gathered.h"
 #include "ops/linear.h"
@@ -43,7 +44,7 @@ inline Rounding read_rounding(const RoundingArguments& given, Index rows, Index 
       .column = column,
       .width = width,
       .gain = floats(gain, padded(width), "rounding's gain"),
-      .values = rounded_rows(values, rows, padded(width), "rounded values"),
+      .values = in_huge_pages(rounded_rows(values, rows, padded(width), "rounded values")),
       .scales = floats(scales, rows, "row scales"),
   };
 }
@@ -51,7 +52,7 @@ inline Rounding read_rounding(const RoundingArguments& given, Index rows, Index 
 inline GemmInput read_gemm_input(const GemmInputArguments& given, const Prologue& p) {
   const auto& [type, z, rounding] = given;
   require(type >= 0 && is_float(Type(type)), "z");
-  GemmInput out{.type = Type(type), .z = optional(z, p.x.rows, z_width(p), "z")};
+  GemmInput out{.type = Type(type), .z = in_huge_pages(optional(z, p.x.rows, z_width(p), "z"))};
   require(!z || out.z.type == out.type, "z");
   if (rounding) out.rounding = read_rounding(*rounding, p.x.rows, z_width(p));
   return out;

@@ -3,7 +3,7 @@
 #include "gemm/gemm.h"
 
 #include "gemm/blocking.h"
-#include "gemm/expand.h"
+#include "gemm/finish.h"
 #include "gemm/left_operands.h"
 #include "parallel.h"
 
@@ -48,31 +48,6 @@ bool continues(const Gemm& g, Index index, Index next) {
   const TermKernels& kernels = kernels_of(g.terms[index]);
   if (kernels.to_floats) return next == index;
   return next < g.term_count && &kernels_of(g.terms[next]) == &kernels;
-}
-
-void finish(const Gemm& g, Range rows, Range columns, float* sums, Index stride) {
-  if (g.gathered) expand(*g.gathered, rows.begin, rows.end, columns.begin, columns.end, sums, stride);
-  const Row bias = row_of(g.bias, 0, columns.begin);
-  for (Index row = rows.begin; row < rows.end; ++row, sums += stride) {
-    const Row out = row_of(g.out, row, columns.begin);
-    const Row start = row_of(g.start, row, columns.begin);
-    const Row residual = row_of(g.residual, row, columns.begin);
-    const RowScaling scaling(g.scaling, row, columns.begin);
-    for_vectors(columns.size(), PYFACT_LANES_BODY(i, n) {
-      Vec v = load(sums + i, n);
-      if (start) v += start.get(i, n);
-      if (bias) v += bias.get(i, n);
-      v = scaling.apply(v, i, n);
-      out.set(i, residual ? v + residual.get(i, n) : v, n);
-    });
-  }
-}
-
-void prefetch_for_finish(const Gemm& g, Range rows, Range columns) {
-  for (Index row = rows.begin; row < rows.end; ++row) {
-    row_of(g.out, row, columns.begin).prefetch(columns.size());
-    row_of(g.residual, row, columns.begin).prefetch(columns.size());
-  }
 }
 
 void clear_rows(Target sums, Index rows) { std::memset(sums.data, 0, rows * sums.stride * sizeof(float)); }

@@ -11,10 +11,15 @@ PYFACT_INLINE std::uint32_t shift_of_row(const Matrix& left, Index row) {
   if constexpr (Int8::kShift == 0) return 0;
   const Vec shifts = (Vec)(Bits{} + Int8::kShift * 0x01010101u);
   const char* entries = row_of(left, row).data;
-  Ints sums = {};
-  for (Index i = 0; i < left.columns; i += sizeof(Vec))
-    sums = Int8::multiply_add(load_bytes<Vec>(entries + i, sizeof(Vec)), shifts, sums);
-  Bits total = (Bits)sums;
+  constexpr Index kChains = 4;  // one would wait on the product's latency
+  Ints sums[kChains] = {};
+  for (Index first = 0; first < left.columns; first += kChains * sizeof(Vec))
+    PYFACT_EACH(i, kChains) {
+      const Index at = first + i * sizeof(Vec);
+      if (at < left.columns) sums[i] = Int8::multiply_add(load_bytes<Vec>(entries + at, sizeof(Vec)), shifts, sums[i]);
+    }
+  Bits total = {};
+  PYFACT_EACH(i, kChains) total += (Bits)sums[i];
   PYFACT_EACH(round, kHalvings) total = fold(total, total);
   return total[0];
 }
