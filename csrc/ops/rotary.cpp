@@ -89,7 +89,16 @@ void normalize_backward(const HeadNorm& norm, const Row x, Index width, const fl
   });
 }
 
-// Copies v, and calls step(rotation, norm, row, column, width, room for a head) for each head of q and k.
+// One token's head of q or of k.
+struct Head {
+  Index row, column, width;
+  const HeadNorm& norm;
+  float* room;  // for its entries
+
+  Row of(const Matrix& m) const { return row_of(m, row, column); }
+};
+
+// Copies v, and calls step(rotation, head) for each head of q and k.
 template <class Step>
 void for_heads(const Rotary& r, const Matrix& from, const Matrix& to, bool is_transposed, int threads, Step step) {
   const Index width = to.columns / (r.heads + 2 * r.key_heads);
@@ -102,7 +111,7 @@ void for_heads(const Rotary& r, const Matrix& from, const Matrix& to, bool is_tr
     for (Index row = begin; row < end; ++row) {
       rotation.turn_to(row);
       for (Index head = 0; head < r.heads + r.key_heads; ++head)
-        step(rotation, head < r.heads ? r.q_norm : r.k_norm, row, head * width, width, heads[thread]);
+        step(rotation, Head{row, head * width, width, head < r.heads ? r.q_norm : r.k_norm, heads[thread]});
       copy_row(row_of(from, row, values), to.columns - values, row_of(to, row, values));
     }
   });
@@ -111,21 +120,19 @@ void for_heads(const Rotary& r, const Matrix& from, const Matrix& to, bool is_tr
 }  // namespace
 
 void rotary_forward(const Rotary& r, Matrix out, int threads) {
-  const auto step = [&](const Rotation& rotation, const HeadNorm& norm, Index row, Index column, Index width, float* room) {
-    const Row x = row_of(r.qkv, row, column);
-    if (norm.weight.data) normalize(norm, x, width, room);
-    rotation.apply(norm.weight.data ? row_of(room) : x, row_of(out, row, column));
-  };
-  for_heads(r, r.qkv, out, false, threads, step);
+  for_heads(r, r.qkv, out, false, threads, [&](const Rotation& rotation, const Head& head) {
+    if (!head.norm.weight.data) return rotation.apply(head.of(r.qkv), head.of(out));
+    normalize(head.norm, head.of(r.qkv), head.width, head.room);
+    rotation.apply(row_of(head.room), head.of(out));
+  });
 }
 
 void rotary_backward(const Rotary& r, Matrix dout, Matrix dqkv, int threads) {
-  const auto step = [&](const Rotation& rotation, const HeadNorm& norm, Index row, Index column, Index width, float* room) {
-    const Row dx = row_of(dqkv, row, column);
-    rotation.apply(row_of(dout, row, column), norm.weight.data ? row_of(room) : dx);
-    if (norm.weight.data) normalize_backward(norm, row_of(r.qkv, row, column), width, room, dx);
-  };
-  for_heads(r, dout, dqkv, true, threads, step);
+  for_heads(r, dout, dqkv, true, threads, [&](const Rotation& rotation, const Head& head) {
+    if (!head.norm.weight.data) return rotation.apply(head.of(dout), head.of(dqkv));
+    rotation.apply(head.of(dout), row_of(head.room));
+    normalize_backward(head.norm, head.of(r.qkv), head.width, head.room, head.of(dqkv));
+  });
 }
 
 }  // namespace pyfact::PYFACT_LEVEL

@@ -91,6 +91,24 @@ class RotaryTwin:
         return _side_by_side(grads, dv)
 
 
+def _check(call: RotaryCall[Tensor]) -> None:
+    """A kernel would read past the end of an operand that is too small."""
+    batch, tokens, wide = call.qkv.shape
+    count = call.heads + 2 * call.key_heads
+    width = wide // count
+    if wide % count:
+        raise ValueError(f"{wide} columns are not {call.heads} heads of q and {call.key_heads} each of k and v")
+    if any(not norm.rms or norm.bias is not None or norm.weight.shape != (width,) for norm in call.norms):
+        raise ValueError(f"the norm of a head must be an RMS norm of {width} columns, without a bias")
+    if call.cos is None and call.sin is None:
+        return
+    if call.cos is None or call.sin is None or call.cos.shape != call.sin.shape:
+        raise ValueError("cos and sin must be of one shape")
+    *lead, turned = call.cos.shape
+    if lead not in ([1, tokens], [batch, tokens]) or turned % 2 or turned > width:
+        raise ValueError(f"cos must be [{batch} or 1, {tokens}, an even number up to {width}]; got {[*lead, turned]}")
+
+
 class RotaryStep(Step[RotaryCall[Slot], RotaryCall[Tensor], RotaryTwin]):
     def reads(self, wanted: Collection[Slot]) -> list[Slot]:
         qkv, *frozen = operands(self.call)
@@ -99,8 +117,7 @@ class RotaryStep(Step[RotaryCall[Slot], RotaryCall[Tensor], RotaryTwin]):
         return [qkv, *frozen] if self.call.norms else frozen
 
     def forward(self, backend: RotaryTwin, call: RotaryCall[Tensor], save: bool) -> Sequence[Tensor]:
-        if any(not norm.rms or norm.bias is not None for norm in call.norms):
-            raise ValueError("the norm of a head must be an RMS norm without a bias")
+        _check(call)
         return [backend.rotary(call)]
 
     def backward(

@@ -94,3 +94,17 @@ def test_a_table_that_trains_is_refused():
     inputs["sin"].requires_grad_()
     with pytest.raises(ValueError, match="no gradient to cos, sin"):
         fused("reference", **inputs, heads=1, key_heads=1)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"qkv": torch.zeros(2, 4, 13)}, "13 columns"),
+        ({"k_gain": torch.ones(3)}, "RMS norm of 4 columns"),
+        ({"sin": None}, "of one shape"),
+        *((dict.fromkeys(("cos", "sin"), torch.ones(shape)), "cos must be") for shape in ((1, 2, 4), (1, 4, 6))),
+    ],
+)
+def test_operands_that_do_not_fit_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        fused("cpp", **inputs_for(2, 4, 1, 1, 4, 4, normed=True) | change, heads=1, key_heads=1)

@@ -8,7 +8,7 @@
 
 namespace pyfact::PYFACT_LEVEL::attention {
 
-// A group's dK and dV in fp32, side by side.
+// A group's dK and dV, in fp32.
 class KeySums {
  public:
   explicit KeySums(const Tiling& t) : t_(t), stride_(round_up(t.width, kLanes)), sums_(size(), 2) {}
@@ -19,9 +19,8 @@ class KeySums {
   void clear() const { PYFACT_EACH(i, 2) std::memset(sums_[i], 0, size() * sizeof(float)); }
 
   void add(const KeySums& other, Range keys) const {
-    PYFACT_EACH(i, 2)
     for (Index at = keys.begin * stride_; at < keys.end * stride_; at += kLanes)
-      store(sums_[i] + at, load(sums_[i] + at) + load(other.sums_[i] + at));
+      PYFACT_EACH(i, 2) store(sums_[i] + at, load(sums_[i] + at) + load(other.sums_[i] + at));
   }
 
   void write(const AttentionBackward& io, Index group, Range keys) const {
@@ -64,10 +63,10 @@ class Backward {
         dshares_(strip_size()),
         kept_(t.a.keep.data ? strip_size() : 0),
         sloped_(t.a.cap ? strip_size() : 0),
-        bias_(t.a.mask.data ? kScores : 0),
-        operands_(words_in<Dot>(kScores), 3),
+        bias_(t.a.mask.data ? kScores<Dot> : 0),
+        operands_(words_in<Dot>(kScores<Dot>), 3),
         dq_(t.width * kQueries),
-        visits_(ceil_div(t.keys, kKeys)) {}
+        visits_(ceil_div(t.keys, kKeys<Dot>)) {}
 
   void take(const Share share) {
     Tile next = t_.tile(share.begin);
@@ -100,7 +99,7 @@ class Backward {
 
   static constexpr Index kQueryWords = words_in<Dot>(kQueries);
 
-  Index strip_size() const { return ceil_div(t_.keys, kKeys) * kScores; }
+  Index strip_size() const { return ceil_div(t_.keys, kKeys<Dot>) * kScores<Dot>; }
 
   void look_ahead(Index group, const Tile& tile, const Tile& next, bool has_next_group) {
     ahead_.clear();
@@ -152,7 +151,7 @@ class Backward {
     Index visits = 0;
     for (Index i = 0; i < blocks.count(); ++i) {
       const Range block = blocks[i];
-      const Index at = i * kScores;
+      const Index at = i * kScores<Dot>;
       float* weights = weights_[0] + at;
       float* dshares = dshares_[0] + at;
       float* kept = t_.a.keep.data ? kept_[0] + at : nullptr;

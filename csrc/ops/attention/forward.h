@@ -16,8 +16,8 @@ class Forward {
         values_(t),
         queries_(t),
         ahead_(t),
-        scores_(kScores),
-        masks_(t.a.mask.data || t.a.keep.data ? kScores : 0),
+        scores_(kScores<Dot>),
+        masks_(t.a.mask.data || t.a.keep.data ? kScores<Dot> : 0),
         sums_(t.width * kQueries) {}
 
   void take(const Share share) {

@@ -7,8 +7,12 @@
 
 namespace pyfact::PYFACT_LEVEL::attention {
 
-constexpr Index kKeys = 128;               // in a block
-constexpr Index kScores = kKeys * kQueries;  // of a block
+// Of a block, whose operands then fit in the L1 cache.
+template <class Dot>
+constexpr Index kKeys = 64 * Dot::kEntries;
+
+template <class Dot>
+constexpr Index kScores = kKeys<Dot> * kQueries;
 
 // Keys are taken in pairs. An odd last one is followed by a key of zeros, which no query sees.
 constexpr Index in_pairs(Index keys) { return round_up(keys, 2); }
@@ -19,11 +23,11 @@ class Blocks {
  public:
   explicit Blocks(const Tile& tile) : keys_{tile.keys.begin / kStep * kStep, in_pairs(tile.keys.end)} {}
 
-  Index count() const { return ceil_div(keys_.end, kKeys) - keys_.begin / kKeys; }
+  Index count() const { return ceil_div(keys_.end, kKeys<Dot>) - keys_.begin / kKeys<Dot>; }
 
   Range operator[](Index i) const {
-    const Index start = (keys_.begin / kKeys + i) * kKeys;
-    return {max(start, keys_.begin), min(start + kKeys, keys_.end)};
+    const Index start = (keys_.begin / kKeys<Dot> + i) * kKeys<Dot>;
+    return {max(start, keys_.begin), min(start + kKeys<Dot>, keys_.end)};
   }
 
  private:
@@ -54,21 +58,21 @@ class ByKey {
 template <class Dot>
 class ByColumn {
  public:
-  explicit ByColumn(const Tiling& t) : block_size_(t.width * kStride), words_(ceil_div(t.keys, kKeys) * block_size_) {}
+  explicit ByColumn(const Tiling& t) : block_size_(t.width * kStride), words_(ceil_div(t.keys, kKeys<Dot>) * block_size_) {}
 
   void pack(const Matrix& m) const {
-    for (Index first = 0; first < m.rows; first += kKeys) {
-      const Matrix block = part_of(m, first, min(kKeys, m.rows - first), 0, m.columns);
-      pack_left<Dot>(Dense{transposed(block)}, words_[0] + first / kKeys * block_size_, kStride);
+    for (Index first = 0; first < m.rows; first += kKeys<Dot>) {
+      const Matrix block = part_of(m, first, min(kKeys<Dot>, m.rows - first), 0, m.columns);
+      pack_left<Dot>(Dense{transposed(block)}, words_[0] + first / kKeys<Dot> * block_size_, kStride);
     }
   }
 
   Left of(Range block) const {
-    return {words_[0] + block.begin / kKeys * block_size_ + words_in<Dot>(block.begin % kKeys), kStride};
+    return {words_[0] + block.begin / kKeys<Dot> * block_size_ + words_in<Dot>(block.begin % kKeys<Dot>), kStride};
   }
 
  private:
-  static constexpr Index kStride = words_in<Dot>(kKeys);
+  static constexpr Index kStride = words_in<Dot>(kKeys<Dot>);
   Index block_size_;
   Buffer words_;
 };
@@ -105,8 +109,9 @@ PYFACT_INLINE void store_words(float* words, Vec first, Vec second) {
   float entries[2 * kLanes];
   store(entries, first);
   store(entries + kLanes, second);
-  PYFACT_EACH(i, 2 / Dot::kEntries)
-  store(words + i * kLanes, Dot::words_along(row_of(entries), i * kLanes, Dot::kEntries * kLanes));
+  PYFACT_EACH(i, 2 / Dot::kEntries) {
+    store(words + i * kLanes, Dot::words_along(row_of(entries), i * kLanes, Dot::kEntries * kLanes));
+  }
 }
 
 // Two neighbouring keys' scores, into a right operand of [keys, kQueries].

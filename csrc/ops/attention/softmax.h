@@ -32,16 +32,18 @@ PYFACT_INLINE void for_scores(const Tile& tile, Range block, Body body) {
 }
 
 // A block of a mask's rows, one for each query, laid out as scores. Four flags are turned as one word.
-inline void turn_flags(const Tiling& t, const Tile& tile, Range block, const Row* rows, float yes, float no, float* out) {
+inline void turn_flags(const Tiling& t, const Tile& tile, Range block, const Row* rows, Vec yes, Vec no, float* out) {
   for (Index query = 0; query < tile.padded; query += kLanes)
     for (Index key = 0; key < block.size(); key += 4 * kLanes) {
       const Index first = block.begin + key;
       Vec square[kLanes];
-      PYFACT_EACH(i, kLanes) square[i] = load_bytes<Vec>(rows[min(query + i, tile.count - 1)].data + first, t.keys - first);
+      PYFACT_EACH(i, kLanes) {
+        square[i] = load_bytes<Vec>(rows[min(query + i, tile.count - 1)].data + first, t.keys - first);
+      }
       transpose(square);
       for (Index word = 0; word < min(kLanes, ceil_div(block.size() - key, 4)); ++word)
         PYFACT_EACH(i, 4) {
-          const Vec entries = ((Bits)square[word] & 0xffu << 8 * i) != 0 ? splat(yes) : splat(no);
+          const Vec entries = ((Bits)square[word] & 0xffu << 8 * i) != 0 ? yes : no;
           store(out + (key + 4 * word + i) * kQueries + query, entries);
         }
     }
@@ -62,7 +64,7 @@ inline void turn_numbers(const Tiling& t, const Tile& tile, Range block, const R
 inline void read_keep(const Tiling& t, const Tile& tile, Range block, float* out) {
   Row rows[kQueries];
   for (Index i = 0; i < tile.count; ++i) rows[i] = t.keep_row(tile.sample, tile.heads[i], tile.tokens[i]);
-  turn_flags(t, tile, block, rows, 1, 0, out);
+  turn_flags(t, tile, block, rows, splat(1), splat(0), out);
 }
 
 template <class Dot>
@@ -130,7 +132,7 @@ class Softmax {
     Row rows[kQueries];
     for (Index i = 0; i < tile_.count; ++i) rows[i] = t_.mask_row(tile_.sample, tile_.heads[i], tile_.tokens[i]);
     if (t_.a.mask.type == Type::flag)
-      turn_flags(t_, tile_, block, rows, 0, -kInfinity, bias_);
+      turn_flags(t_, tile_, block, rows, splat(0), splat(-kInfinity), bias_);
     else
       turn_numbers(t_, tile_, block, rows, bias_);
     Vec seen = {};
