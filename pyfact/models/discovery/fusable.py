@@ -102,7 +102,8 @@ def _with_its_own_mlp(block: nn.Module) -> AroundAttention | None:
         return _DISTILBERT if is_chunked and set(names_in_forward(ffn, "ff_chunk")) == set(child_table(ffn)) else None
     for layout in (_WHISPER_ENCODER, _WHISPER_DECODER):
         named = _named(layout) | _INLINE_MLP
-        if used in (named, named | _CLAMPING) and "output_attentions" not in arguments_of(block):
+        is_whole = set(layout.attentions) <= set(child_table(block)) and "output_attentions" not in arguments_of(block)
+        if is_whole and used in (named, named | _CLAMPING, named | _CLAMPING | {"isfinite", "all"}):
             order = names_in_forward(block).index
             return layout._replace(norms_last=order("fc2") < order("final_layer_norm"), clamps_fp16=used != named)
     return None

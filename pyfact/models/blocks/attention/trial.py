@@ -91,8 +91,9 @@ class _Trial:
         self.hidden = draw(BATCH, TOKENS, NARROW)
         self.states = draw(BATCH, STATES, NARROW) if copied.cross else None
         self.keys = STATES if copied.cross else TOKENS
-        # Any arithmetic with an argument that should be inert raises.
-        self.kwargs: dict[str, object] = {name: object() for name in conventions.INERT if name in code.keywords}
+        # Any arithmetic with an argument that should be inert raises, and the message has its name.
+        inert = code.keywords.intersection(conventions.INERT)
+        self.kwargs: dict[str, object] = {name: type(name, (), {})() for name in inert}
         self.kwargs["attention_mask"] = None
         if table_width is not None:
             self.kwargs[TABLES] = draw(BATCH, TOKENS, table_width), draw(BATCH, TOKENS, table_width)
