@@ -30,6 +30,7 @@ FACT, CALLS, ADAPTER = "ops/test_fact", "ops/test_linear_calls", "ops/test_adapt
 PFA, ATTENTION, GEMM = "ops/test_pfa", "ops/test_attention", "kernels/test_gemm"
 GATHERED = "pool/test_kernels"
 INT8 = "ops/test_int8_calls"
+INT8_TILES = "kernels/test_int8"
 ROTARY = "ops/test_rotary"
 LOSS = "ops/test_loss"
 REPLAY = "pyfact/backends/triton/replay.py"
@@ -66,6 +67,16 @@ TRITON = [
     ),
     Bug("kernels/pfa.py", "tl.where(at < D,", "tl.where(at <= D,", PFA, "test_shapes and triton"),
     Bug("kernels/pfa.py", "(dweights - expected)", "dweights", PFA, "test_shapes and triton"),
+    Bug("kernels/int8/hadamard.py", "    shared ^= shared >> 4\n", "", INT8, "unequal and triton"),
+    Bug("kernels/int8/hadamard.py", "DTYPE else 3", "DTYPE else 1", INT8, "unequal and triton"),
+    Bug("kernels/int8/rounding.py", "(1.5 * 2**23)", "(1.5 * 2**23 + 1)", INT8, "unequal and triton"),
+    Bug("kernels/int8/rounding.py", "scales[INDEX] + cols", "scales[0] + cols % BLOCK", INT8, "unequal and triton"),
+    Bug("kernels/int8/rounding.py", ", tl.trans(tile))", ", tile)", INT8, "unequal and triton"),
+    Bug("kernels/int8/gemm.py", "rows * INNER_BANDS + i,", "rows * INNER_BANDS,", INT8, "unequal and triton"),
+    Bug("kernels/int8/gemm.py", "place // SIDE.block, whole_span)", "0, whole_span)", INT8, "unequal and triton"),
+    Bug(
+        "kernels/int8/gemm.py", "        acc, second = tl.split", "        second, acc = tl.split", INT8_TILES, "large"
+    ),
     Bug("kernels/rotary.py", "sin_ptr, positions, partners,", "sin_ptr, positions, cols,", ROTARY, "triton"),
     Bug("kernels/gathered.py", "rows < end, ranks < rank", "rows <= end, ranks < rank", GATHERED, "heads and triton"),
     Bug("kernels/gathered.py", "t_ptr + site * depth + slot", "t_ptr + slot", GATHERED, "own_update and triton"),

@@ -97,7 +97,8 @@ def round_band(
     peaks = tl.full((HEIGHT, STEP), SMALLEST_PEAK, tl.float32)
     for second_pass in tl.static_range(2):
         if second_pass:
-            row_scale = tl.max(tl.where(peaks == peaks, peaks, INFINITY), 1) / LARGEST  # `max` would skip a NaN
+            peak = tl.max(tl.where(peaks == peaks, peaks, INFINITY), 1)  # it would skip a NaN
+            row_scale = tl.div_rn(peak, LARGEST)
             tl.store(rounded.row_scales + rows * COUNT + INDEX, row_scale, row_ok)
             reciprocal = 1.0 / row_scale
         for k0 in range(0, PADDED, STEP):

@@ -58,7 +58,10 @@ def test_every_launch_setting_fits(arch):
             assert (tensor_core, asynchronous, wide_loads) == ("wgmma" if arch == 90 else "mma", "True", "True"), row
         streams = name in ("project_kernel", "gradients_kernel", "few_rows_kernel")
         if streams and "rank=16," in row and "block=768," in row:
-            assert (tensor_core, asynchronous, wide_loads) == ("mma", "True", "True"), row
+            rotates = arch == 90 and name == "project_kernel" and "ROUNDING=None" not in row
+            assert (tensor_core, asynchronous, wide_loads) == ("wgmma+mma" if rotates else "mma", "True", "True"), row
+        if name == "int8_gemm_kernel" and "TILES=Tiles(m=128," in row:
+            assert (tensor_core, asynchronous, wide_loads) == ("wgmma" if arch == 90 else "mma", "True", "True"), row
         if (name == "pfa_weigh_kernel" and "D=768" in row) or (name == "rotary_kernel" and "COLUMNS=64" in row):
             assert wide_loads == "True"
     if arch == 90:  # here, since Triton has just cached these kernels

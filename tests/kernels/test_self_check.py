@@ -1,5 +1,6 @@
 """The self-check passes good kernels, stops bad ones before their results are used, and then costs nothing."""
 
+import contextlib
 import functools
 import random
 import warnings
@@ -284,6 +285,27 @@ def test_info_shows_the_result(spoil, few_rows):
     report = info.report()
     assert "self-check: FAILED in an earlier run; dense_weight_kernel" in report
     assert "self-check: passed for 4 variants" in report
+
+
+@pytest.mark.parametrize(
+    "method, field, factor, passes",
+    [("linear", 0, 1.001, True), ("linear", 0, 1.01, False), ("linear_backward", "up", 1.001, False)],
+)
+@pytest.mark.slow_unless(field=["up"])
+def test_only_a_product_in_int8_may_be_off_by_its_flips(method, field, factor, passes, monkeypatch, few_rows):
+    right = getattr(Reference, method)
+
+    @functools.wraps(right)
+    def off(*arguments):
+        found = right(*arguments)
+        return found._replace(up=found.up * factor) if field == "up" else (found[0] * factor, found[1])
+
+    monkeypatch.setattr(Reference, method, off)
+    monkeypatch.setattr(trial, "FEW_VALUES", 0)
+    monkeypatch.setattr(launch_all, "Triton", lambda variant: self_check.Checked(Triton(variant)))
+    with DEVICE, warnings.catch_warnings(action="ignore"), contextlib.suppress(pyfact.BackendUnavailable):
+        launch_all.fact("fp32", "o", 4, d=16, int8=True)
+    assert (self_check.failure_on(DEVICE) is None) == passes
 
 
 def test_a_single_sum_near_zero_is_no_failure(monkeypatch, few_rows):

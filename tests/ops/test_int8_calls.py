@@ -18,7 +18,7 @@ from tests.oracle import CPU_LEVELS, TOLERANCE, assert_near, dense_weight, devic
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 LEVELS = CPU_LEVELS[:-1]
-BACKENDS = ["reference", *LEVELS]
+BACKENDS = ["reference", *LEVELS, "triton"]
 DTYPES = [torch.float32, torch.bfloat16]
 BLOCK = 37  # of the update, so that its blocks cut through the rotations
 H = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6).double() / 8
@@ -151,6 +151,7 @@ def check(backend, dtype, *, rows=35, width=100, heights=(83,), adapted=(0,), be
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("before", PROLOGUES)
+@pytest.mark.slow_if(backend=["triton"])
 def test_prologues(before, dtype, backend):
     check(backend, dtype, before=before, scaled=before == "gelu")
 
@@ -158,13 +159,15 @@ def test_prologues(before, dtype, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("rows", [3, 35])
 @pytest.mark.parametrize("adapted", [(0, 2), ()])
+@pytest.mark.slow_if(backend=["triton"], rows=[35])
 def test_weights_of_unequal_heights(adapted, rows, backend):
     check(backend, torch.float32, rows=rows, heights=(128, 9, 70), adapted=adapted, before="norm")
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:library"])
+@pytest.mark.parametrize("backend", ["reference", "cpp", "cpp:library", "triton"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("before", [None, "norm"])
+@pytest.mark.slow_if(backend=["triton"])
 def test_under_autocasts_dtypes(before, dtype, backend):
     check(backend, dtype, before=before, wide=True)
 
@@ -204,8 +207,11 @@ def test_every_level_gives_the_same_bits(shape, backend, threads):
 @pytest.mark.parametrize("rows", [2, 10])
 @pytest.mark.parametrize("width", [128, rotated.WIDEST])
 @pytest.mark.slow_if(width=[rotated.WIDEST], rows=[2])
+@pytest.mark.slow_if(backend=["triton"])
 def test_sums_of_extreme_values_are_exact(width, rows, backend):
     """Each product is 127^2 in size. Pairs of them overflow a shifted 16-bit sum, and the longest sums fill int32."""
+    if backend == "triton" and width == rotated.WIDEST and device_for(backend) == "cpu":
+        pytest.skip("it takes the interpreter minutes")
     signs = torch.tensor([1.0, -1.0]).repeat(rows // 2)[:, None]
     wide = rotate(signs.double().expand(rows, width) * 127).float()
     narrow = random(rows, 64)
@@ -222,6 +228,8 @@ def test_sums_of_extreme_values_are_exact(width, rows, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("rows", [6, 40])
+@pytest.mark.slow_if(backend=["triton"], rows=[40])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
 def test_a_row_that_is_not_finite_or_all_zeros_stays_so_and_alone(rows, backend):
     weight = rotated.encode(random(70, 130))
     clean = random(rows, 130), random(rows, 70)

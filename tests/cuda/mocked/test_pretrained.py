@@ -29,9 +29,11 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_it_trains_fused_on_triton(name, launched):
+@pytest.mark.parametrize("int8", [False, True])
+def test_it_trains_fused_on_triton(name, int8, launched):
     cls, config, example = CHECKPOINTS[name]
-    model = pyfact.apply(cls.from_pretrained(name), config).cuda().train()
+    backbone = cls.from_pretrained(name)
+    model = pyfact.apply(pyfact.quantize(backbone) if int8 else backbone, config).cuda().train()
     inputs = {key: tensor.cuda() for key, tensor in example.items()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with torch.autocast("cuda", torch.bfloat16):
@@ -42,4 +44,5 @@ def test_it_trains_fused_on_triton(name, launched):
     loss.backward()
     torch.optim.AdamW(trained).step()
     assert 0 < forward < len(launched)
+    assert any(launch.kernel == "int8_gemm" for launch in launched) == int8
     assert all(parameter.grad is not None for parameter in trained)

@@ -1,12 +1,16 @@
 """Training steps, their replays and their capture."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
+from pyfact.calls.linear import LinearCall
+from pyfact.executor import run
+from pyfact.weights import rotated
 from tests import zoo
 from tests.cuda.mocked import models
 from tests.oracle import ROOT
@@ -54,6 +58,31 @@ def test_the_driver_gets_the_arguments_that_the_compiled_kernels_declare():
         for _ in ("plain", "recorded", "replayed"):
             layer(x).sum().backward()
     assert {"project", "gradients"} <= models.kernels(launched)
+
+
+@pytest.mark.parametrize("name, config", [("vit", FACT), ("vit", ADAPTER), ("llama", CONFIGS["lora"])])
+def test_a_step_in_int8_runs_no_other_frozen_product(name, config, launched):
+    model = pyfact.apply(pyfact.quantize(models.build(name)).to("cuda", torch.bfloat16), config).train()
+    assert set(models.outcomes(name, model)) == {"triton"}
+    steps = []
+    with patch.object(rotated, "rotate", None):  # neither the twin nor a dequantisation
+        for _ in ("plain", "recorded", "replayed"):
+            launched.clear()
+            models.step(name, model)
+            steps.append(list(launched))
+    assert "int8_gemm" in models.kernels(steps[0]) and steps[0] == steps[1] == steps[2]
+
+
+def test_the_driver_gets_the_arguments_of_the_kernels_in_int8():
+    weight = rotated.encode(torch.zeros(32, 32, device="cuda"))
+    x = torch.zeros(80, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def step():
+        run(LinearCall(x, (weight,), (None,), x.dtype, x.dtype), "triton")[0].sum().backward()
+
+    with launches.checked() as launched:
+        capture(step)
+    assert models.kernels(launched) == {"project", "int8_gemm"}
 
 
 def capture(step):
