@@ -14,8 +14,8 @@ from ttsem import ops, sanitize
 
 from pyfact.backends import triton
 
-TESTS = [f"tests/ops/test_{name}.py" for name in ("linear_calls", "fact", "adapter", "pfa")]
-CHOSEN = "triton and not (long_sums or vit_b or 1024_frames)"  # those are too large for it
+TESTS = [f"tests/ops/test_{name}.py" for name in ("linear_calls", "int8_calls", "fact", "adapter", "pfa")]
+CHOSEN = "triton and not (long_sums or vit_b or 1024_frames or 131072)"  # those are too large for it
 
 if __name__ == "__main__":
     triton.why_not = lambda variant, device, dtype: None  # here it takes CPU tensors

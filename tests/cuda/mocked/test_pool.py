@@ -16,8 +16,8 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("device, int8", [(0, False), (1, False), (1, True)])
 def test_a_mixed_batch_runs_fused_on_the_models_device(device, int8, folders, launched):
-    backbone = zoo.build("vit").to(device)
-    pool = pyfact.AdapterPool(pyfact.quantize(backbone) if int8 else backbone)
+    backbone = zoo.build("vit")
+    pool = pyfact.AdapterPool((pyfact.quantize(backbone) if int8 else backbone).to(device))
     for name, folder in folders.items():
         pool.load(name, folder, check_base=False)
     pixels = zoo.inputs(len(NAMES))[0].to(device)
