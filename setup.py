@@ -26,9 +26,10 @@ if platform.machine() in ("x86_64", "AMD64"):
 
 
 def packages() -> list[str]:
-    """Every folder under pyfact/. A source archive lacks the link pyfact/kernels, so its are named."""
+    """Every folder under pyfact/. A source archive lacks the link pyfact/kernels, so those come from kernels/."""
     found = find_namespace_packages(include=["pyfact", "pyfact.*"], exclude=["pyfact.kernels", "pyfact.kernels.*"])
-    return [*found, "pyfact.kernels", "pyfact.kernels.int8"]
+    inside = [f"pyfact.kernels.{name}" for name in find_namespace_packages("kernels", exclude=["tuned"])]
+    return [*found, "pyfact.kernels", *inside]
 
 
 def escape(path: Path) -> str:

@@ -76,7 +76,7 @@ def launches(monkeypatch):
 @pytest.fixture
 def kernels_launched(monkeypatch):
     """The name and the constants of each Triton launch, in order."""
-    from pyfact.kernels.project import project_kernel
+    from pyfact.kernels.linear.project import project_kernel
 
     seen, run = [], type(project_kernel).run
 

@@ -55,7 +55,7 @@ def test_no_folder_is_in_an_import_circle(folder):
 
 
 def test_no_folder_is_a_heap():
-    folders = {file.parent for file in SOURCES.values()}
+    folders = {file.parent for file in (*SOURCES.values(), *(ROOT / "kernels").rglob("*.py"))}
     assert [folder.name for folder in folders if len(list(folder.glob("[!_]*.py"))) > 20] == []
 
 

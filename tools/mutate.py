@@ -36,24 +36,26 @@ LOSS = "ops/test_loss"
 REPLAY = "pyfact/backends/triton/replay.py"
 REPLAYS = "kernels/test_replay"
 TRITON = [
-    Bug("kernels/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
-    Bug("kernels/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
+    Bug("kernels/linear/project.py", "2 * rows + 1, rstd", "2 * rows + 1, mean", CALLS, "prologues and triton"),
+    Bug("kernels/linear/rank_space.py", "    tile *= narrow.scale\n", "", FACT, "awkward_shapes and triton"),
     Bug("kernels/operands.py", "rows // tokens", "rows % tokens", CALLS, "epilogue and triton"),
-    Bug("kernels/pack.py", "block, within, slots, OUTER)", "block, within, slots + 1, OUTER)", CALLS, "both_ways"),
     Bug(
-        "kernels/epilogue.py",
+        "kernels/linear/pack.py", "block, within, slots, OUTER)", "block, within, slots + 1, OUTER)", CALLS, "both_ways"
+    ),
+    Bug(
+        "kernels/linear/epilogue.py",
         "tile += load_tile(addend_ptr",
         "tile -= load_tile(addend_ptr",
         CALLS,
         "epilogue and triton",
     ),
-    Bug("kernels/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
+    Bug("kernels/linear/few_rows.py", "update * narrow.scale", "update", CALLS, "few_rows"),
     Bug("kernels/sum_terms.py", "total += load_tile(", "total = load_tile(", "kernels/test_launches", "many_terms"),
     Bug("kernels/primitives.py", "0.134145", "0.044715", CALLS, "prologues and triton and gelu_tanh"),
     Bug(REPLAY, "self._add(self._constant(bare(op)) + self._arguments(args, kwargs))", "pass", REPLAYS, "strides"),
     Bug("kernels/gemm.py", "NARROW_STRIDE + block * RANK", "NARROW_STRIDE", FACT, "awkward_shapes and triton"),
-    Bug("kernels/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
-    Bug("kernels/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
+    Bug("kernels/linear/gradients.py", "TILES.m) < count", "TILES.m) < count - 1", FACT, "awkward_shapes and triton"),
+    Bug("kernels/linear/prologue_backward.py", "tl.sum(grad * unit,", "tl.sum(grad,", CALLS, "prologues and triton"),
     Bug("kernels/loss.py", "pull * fade,", "pull,", LOSS, "metrics_and and triton"),
     Bug("kernels/loss.py", "shares * bend * LIFT", "shares * LIFT", LOSS, "metrics_and and triton and cap"),
     Bug("kernels/dense_weight.py", "+ scale * update", "+ update", FACT, "dense_weight and triton"),

@@ -17,7 +17,7 @@ from pyfact.calls.neighbours import Norm
 from pyfact.calls.norm import NormCall
 from pyfact.calls.operands import rows_in
 from pyfact.kernels.launch import sending_to
-from pyfact.kernels.project import project_kernel
+from pyfact.kernels.linear.project import project_kernel
 from pyfact.kernels.variants import variant_of
 from tests import oracle
 from tests.oracle import GPU, compare, fact_inputs

@@ -9,15 +9,15 @@ from ...calls import neighbours
 from ...calls.linear import LinearCall, LinearGrads, LinearState
 from ...calls.operands import as_rows, joined
 from ...kernels import tuning
-from ...kernels.epilogue import epilogue
-from ...kernels.few_rows import few_rows
-from ...kernels.gradients import Wanted, gradients
 from ...kernels.int8.gemm import int8_gemm
 from ...kernels.int8.rounding import Rounded
+from ...kernels.linear.epilogue import epilogue
+from ...kernels.linear.few_rows import few_rows
+from ...kernels.linear.gradients import Wanted, gradients
+from ...kernels.linear.project import project
+from ...kernels.linear.prologue_backward import Through
 from ...kernels.primitives import dot_precision
 from ...kernels.product import Frozen, Layout, Narrow, Norm, Product, Scaling, Side, Wide, edges
-from ...kernels.project import project
-from ...kernels.prologue_backward import Through
 from ...kernels.tiles import FEW_ROWS, Tiles, gemm_candidates
 from ...weights import rotated
 from .multiply import multiply

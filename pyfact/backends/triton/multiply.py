@@ -6,9 +6,9 @@ from torch import Tensor
 from ...calls.operands import Band, in_dtype, side_by_side
 from ...kernels.gemm import LowRank, gemm
 from ...kernels.launch import planned_rows
-from ...kernels.pack import Packed
+from ...kernels.linear.pack import Packed
+from ...kernels.linear.project import project
 from ...kernels.product import Product
-from ...kernels.project import project
 from ...kernels.tiles import Tiles, is_half
 from ...numerics import ceil_div
 

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from ...calls.norm import NormCall
 from ...calls.operands import as_rows, rows_in
-from ...kernels.gradients import gradients
+from ...kernels.linear.gradients import gradients
+from ...kernels.linear.project import project
+from ...kernels.linear.prologue_backward import Through
 from ...kernels.product import Frozen, Layout, Product, Side, Wide
-from ...kernels.project import project
-from ...kernels.prologue_backward import Through
 from .linear import norm_of
 
 

@@ -6,8 +6,8 @@ Each stage writes its rows and the next reads them back from cache, which frees 
 import triton
 import triton.language as tl
 
-from .operands import bias_row, core_tile, input_tile, load_tile
-from .primitives import cast, dot, store_tile
+from ..operands import bias_row, core_tile, input_tile, load_tile
+from ..primitives import cast, dot, store_tile
 
 
 @triton.jit

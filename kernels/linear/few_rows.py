@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import ceil_div
-from .launch import launch
-from .operands import (
+from ...numerics import ceil_div
+from ..launch import launch
+from ..operands import (
     bias_row,
     core_tile,
     diagonal_tile,
@@ -20,9 +20,9 @@ from .operands import (
     scaled,
     weight_tile,
 )
-from .primitives import cast, dot, store_tile, triton_dtype
-from .product import Product, Scaling
-from .tiles import ALL_REGISTERS, few_rows_tiles
+from ..primitives import cast, dot, store_tile, triton_dtype
+from ..product import Product, Scaling
+from ..tiles import ALL_REGISTERS, few_rows_tiles
 
 
 @triton.jit

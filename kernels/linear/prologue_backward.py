@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .operands import load_tile
-from .primitives import activate, activate_backward, computed_once, store_tile
-from .product import Norm
+from ..operands import load_tile
+from ..primitives import activate, activate_backward, computed_once, store_tile
+from ..product import Norm
 
 
 class Through(NamedTuple):

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import ceil_div
-from .launch import launch
-from .operands import load_tile, normalized
-from .primitives import cast, dot, dot_precision, store_tile
-from .product import Side, Span
+from ...numerics import ceil_div
+from ..launch import launch
+from ..operands import load_tile, normalized
+from ..primitives import cast, dot, dot_precision, store_tile
+from ..product import Side, Span
+from ..tiles import ALL_REGISTERS, Tiles, gradient_tiles, row_tiles
 from .prologue_backward import Through, through_activation, through_norm
-from .tiles import ALL_REGISTERS, Tiles, gradient_tiles, row_tiles
 
 ROW_SPLITS = 16
 

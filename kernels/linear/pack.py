@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import ceil_div
-from .operands import bias_row, diagonal_tile, locate, weight_tile
-from .primitives import cast, store_tile
-from .product import Layout
+from ...numerics import ceil_div
+from ..operands import bias_row, diagonal_tile, locate, weight_tile
+from ..primitives import cast, store_tile
+from ..product import Layout
 
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)
 

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import ceil_div
-from .launch import launch
-from .operands import load_tile, scaled
-from .primitives import store_tile
-from .product import Scaling
-from .tiles import row_tiles
+from ...numerics import ceil_div
+from ..launch import launch
+from ..operands import load_tile, scaled
+from ..primitives import store_tile
+from ..product import Scaling
+from ..tiles import row_tiles
 
 
 @triton.jit(do_not_specialize=["M", "tokens"])

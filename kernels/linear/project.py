@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import ceil_div
-from .int8.rounding import Rounded, Rounding, round_band, transpose, transposing_programs
-from .launch import launch
-from .operands import row_statistics
+from ...numerics import ceil_div
+from ..int8.rounding import Rounded, Rounding, round_band, transpose, transposing_programs
+from ..launch import launch
+from ..operands import row_statistics
+from ..product import Frozen, Product
+from ..tiles import ALL_REGISTERS, project_tiles
 from .pack import Packed, pack, pack_programs
-from .product import Frozen, Product
 from .rank_space import append, draw_keep, mix, read_span, seed_span
-from .tiles import ALL_REGISTERS, project_tiles
 
 
 @triton.jit(do_not_specialize=["M", "tokens"])
