@@ -1,13 +1,11 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from pyfact.calls import flash as flash_attention
-from pyfact.calls.attention import AttentionCall, ranges_of
+from pyfact.calls.attention import AttentionCall, AttentionTwin, ranges_of
 from pyfact.calls.flash import FlashCall
+from pyfact.compat.dispatch import TorchDispatchMode
 from pyfact.executor import run
 from tests.oracle import CPU_LEVELS, compare, random
 
@@ -163,21 +161,34 @@ def test_more_queries_than_the_twin_takes_at_once(backend):
     check(backend, torch.float32, 1, 2, 530, 530, 4, **options)
 
 
+def test_the_twins_memory_is_linear_in_the_length():
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    largest = []
+    for tokens in (1024, 2048):
+        sizes, ranges = [], torch.empty(1, tokens, 2, dtype=torch.int32, device="meta")
+        call = AttentionCall((torch.empty(1, tokens, 24, device="meta"),), 1, 0.3, causal=True, ranges=ranges)
+        with Sizes():
+            AttentionTwin().attention_backward(call, AttentionTwin().attention(call))
+        largest.append(max(sizes))
+    assert largest[1] == 2 * largest[0]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["reference", "cpp"])
-def test_memory_is_linear_in_the_length(backend):
-    """The scores of 8,192 tokens in two heads would take 512 MB."""
-    program = f"""
-import resource, torch
-from pyfact.calls.attention import AttentionCall
-from pyfact.executor import run
-for tokens in (64, 8192):
-    qkv = torch.randn(1, tokens, 32, requires_grad=True)
-    run(AttentionCall((qkv,), 2, 0.3, causal=True, key_heads=1), "{backend}")[0].sum().backward()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
-    short, long = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
-    assert long - short < 400 * 1024
+def test_8192_tokens():
+    def fused(qkv, backend):
+        return run(AttentionCall((qkv,), 2, 0.3, causal=True, key_heads=1), backend)[0]
+
+    def plain(qkv):
+        q, k, v = qkv.unflatten(-1, (4, 8)).transpose(1, 2).split([2, 1, 1], 1)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+    compare(fused, plain, {"qkv": random(1, 8192, 32)}, "cpp")
 
 
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])

@@ -58,7 +58,8 @@ class ByKey {
 template <class Dot>
 class ByColumn {
  public:
-  explicit ByColumn(const Tiling& t) : block_size_(t.width * kStride), words_(ceil_div(t.keys, kKeys<Dot>) * block_size_) {}
+  explicit ByColumn(const Tiling& t)
+      : block_size_(t.width * kStride), words_(ceil_div(t.keys, kKeys<Dot>) * block_size_) {}
 
   void pack(const Matrix& m) const {
     for (Index first = 0; first < m.rows; first += kKeys<Dot>) {
