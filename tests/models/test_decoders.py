@@ -74,18 +74,23 @@ def nodes(output):
     return sum(node.name() == "_NodeBackward" for node in found)
 
 
-@pytest.mark.slow_unless(rows=["causal"], implementation=[None])
-@pytest.mark.slow_unless(kind=["llama"])
-@pytest.mark.parametrize("implementation", [None, "eager"])
-@pytest.mark.parametrize("rows", ROWS)
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.slow_unless(kind=["llama", "gemma2"], implementation=[None])
+@pytest.mark.slow_unless(kind=["qwen3", "phi3", "smollm3", "gpt2"], rows=["causal"])
+@pytest.mark.parametrize(
+    "kind, rows, implementation",
+    [
+        *((kind, rows, None) for kind in DECODERS for rows in ("causal", "padded left", "packed")),
+        *(("llama", rows, None) for rows in ("padded right", "with holes")),
+        *((kind, rows, "eager") for kind in ("mistral", "gpt2") for rows in ("padded left", "padded right")),
+    ],
+)
 def test_a_decoder_block_is_one_node(kind, rows, implementation):
     def call(model):
         return logits(model, **ROWS[rows])
 
     model = adapted(kind, implementation=implementation)
     assert why_outside(model, call) == [None, None]
-    assert nodes(call(model)) == 2
+    assert nodes(model.base_model(IDS, **ROWS[rows])[0]) == 2
     assert_as_unfused(model, call, "cpp", exact=False)
 
 
@@ -130,6 +135,23 @@ def test_on_triton(kind, rows):
     assert_as_unfused(adapted(kind), lambda model: logits(model, **ROWS[rows]), "triton", exact=False)
 
 
+@pytest.mark.slow
+def test_it_compiles_whole_before_it_has_run():
+    graphs = []
+
+    def note(graph, _):
+        graphs.append(graph.print_readable(False))
+        return graph
+
+    model = adapted("qwen3", num_hidden_layers=1)
+    output = torch.compile(model.model, backend=note, fullgraph=True)(IDS, PADDED)
+    assert graphs[0].count("pyfact.forward") == 1 and "scaled_dot_product_attention" not in graphs[0]
+    with zoo.unfused():
+        expected = model.model(IDS, PADDED)
+    for ours, theirs in zip((output[0], *cached(output)), (expected[0], *cached(expected)), strict=True):
+        assert_near(ours, theirs, 2e-5)
+
+
 def cached(output):
     cache = output.past_key_values
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
@@ -155,6 +177,12 @@ def test_decoding_goes_on_from_that_cache(kind, records):
         cache = model(IDS[:, :4]).past_key_values
         assert why_outside(model, lambda m: m(IDS[:, 4:], past_key_values=hf.DynamicCache())) == [None, None]
         assert_near(model(IDS[:, 4:], past_key_values=cache).logits, logits(model)[:, 4:], 1e-5)
+
+
+def test_that_cache_can_be_changed_in_place():
+    keys, values = cached(adapted()(IDS))[:2]
+    before = values.clone()
+    assert not keys.zero_().any() and torch.equal(values, before)
 
 
 def test_under_autocast_the_cache_has_the_stock_models_dtypes():

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import pyfact
+from tests.cuda.mocked import models
 
 SETTINGS = {
     "torch's choice": contextlib.nullcontext,
@@ -68,3 +69,30 @@ def test_a_block_stays_one_node(name, launched):
     with SETTINGS[name](), profile(activities=[ProfilerActivity.CPU]) as profiler:
         step(model)
     assert [event.name for event in profiler.events()].count("pyfact::backward") == 2
+
+
+@pytest.mark.parametrize("name", ["torch's choice", "flash", "cudnn"])
+def test_so_does_a_decoders_with_its_grouped_queries_and_its_cache(name, launched):
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
+    stock = hf.LlamaModel(hf.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=8)).to("cuda", torch.bfloat16)
+
+    def ops(model):
+        with SETTINGS[name](), profile(activities=[ProfilerActivity.CPU]) as profiler:
+            output = model(torch.zeros(2, 64, dtype=torch.long, device="cuda"))
+            output.last_hidden_state.sum().backward()
+        assert output.past_key_values.layers[1].keys.shape == (2, 2, 64, 64)
+        return [event.name for event in profiler.events()]
+
+    expected = {op for op in ops(stock) if op.startswith("aten::_scaled_dot_product")}
+    found = ops(pyfact.apply(stock, pyfact.FacTConfig(rank=4)))
+    assert expected and {op for op in found if op.startswith("aten::_scaled_dot_product")} == expected
+    assert found.count("pyfact::backward") == 2
+
+
+def test_a_decoders_mask_is_never_read_on_the_host(launched):
+    model = pyfact.apply(models.build("llama").to("cuda", torch.bfloat16), pyfact.FacTConfig(rank=4))
+    ids, mask = torch.zeros(2, 8, dtype=torch.long, device="cuda"), torch.ones(2, 1, 8, 8, device="cuda").bool()
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        model.model(ids, mask).last_hidden_state.sum().backward()
+    found = {event.name for event in profiler.events()}
+    assert "aten::scaled_dot_product_attention" in found and not {"aten::item", "aten::equal"} & found

@@ -1,13 +1,12 @@
 """transformers makes a cache in training too. An empty one gets what the model's attention would put there."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....calls.attention import split_sources
 from ....compat.torch import is_in_backward
 from ..conventions import CACHES
 
@@ -31,10 +30,16 @@ class Store:
     key_heads: int
     table_dtype: torch.dtype | None  # of cos and sin, to which the model promotes its keys under autocast
 
+    def _by_head(self, sources: Sequence[Tensor]) -> list[Tensor]:
+        """k and v. They are slices, since autograd lets nobody change the results of a `split` in place."""
+        if len(sources) == 3:
+            return [source.unflatten(-1, (self.key_heads, -1)).transpose(1, 2) for source in sources[1:]]
+        qkv = sources[0].unflatten(-1, (self.heads + 2 * self.key_heads, -1)).transpose(1, 2)
+        return [qkv[:, self.heads : -self.key_heads], qkv[:, -self.key_heads :]]
+
     def __call__(self, *sources: Tensor) -> Tensor:
         """It gives the keys, since a step of a kept run must give a tensor."""
-        _, *stored = split_sources(sources, self.heads, self.key_heads)
-        keys, values = [t.unflatten(-1, (self.key_heads, -1)).transpose(1, 2) for t in stored]
+        keys, values = self._by_head(sources)
         cache, number, updated, is_filled = self.place
         if is_filled:
             return keys
