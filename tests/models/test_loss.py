@@ -13,7 +13,7 @@ from accelerate.utils import convert_outputs_to_fp32
 
 import pyfact
 from pyfact.models.loss.pending import HeadCall
-from tests import zoo
+from tests import architectures, zoo
 from tests.oracle import assert_near
 
 VOCABULARY = 300
@@ -320,3 +320,22 @@ def test_copies_fuse_for_themselves_and_removal_leaves_nothing():
         plain = take_out(copy.deepcopy(model))
         assert "forward" not in vars(plain.lm_head) and not plain._forward_pre_hooks
     assert type(model(IDS).logits) is torch.Tensor
+
+
+def test_logits_of_a_cuda_graph_follow_its_replays(monkeypatch):
+    """A replay writes the head's input anew, and runs no Python."""
+    model = adapted()
+    with monkeypatch.context() as capture:
+        capture.setattr("pyfact.models.loss.pending._is_capturing", lambda x: True)
+        logits = model(IDS, labels=LABELS).logits.detach()
+    first = logits.clone() + 0
+    assert not logits.zero_().any()
+    logits.pending.head.x.detach().mul_(2)
+    assert torch.equal(logits, 2 * first)
+
+
+def test_a_model_that_takes_the_loss_of_its_decoders_logits(reads):
+    model = architectures.adapted("trocr", pyfact.FacTConfig(rank=4))
+    inputs = architectures.inputs("trocr")
+    assert_as_stock(model, lambda: model(**inputs, labels=inputs["decoder_input_ids"]).loss, 1e-4)
+    assert pyfact.explain(model, **inputs, labels=inputs["decoder_input_ids"]).loss.backend == "cpp" and not reads

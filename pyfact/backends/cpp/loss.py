@@ -10,6 +10,7 @@ from .gemm import Multiplier, Term
 
 TALLEST = 2048  # rows at a time; the GEMM packs its weight again after so many
 TILE = 2**21  # logits at a time, which stay in the last cache between the two products
+PADDING = 32  # or the rows of a strip would all fall into the same sets of the cache
 
 
 class CppLoss(Multiplier):
@@ -29,7 +30,7 @@ class CppLoss(Multiplier):
         labels = call.labels.tolist()
         bands = slices(len(call.weight), TILE // rows)
         back = torch.bfloat16 if call.dtype == torch.bfloat16 else torch.float32  # fp16 would underflow
-        tile = call.x.new_empty((rows, bands[0].width), dtype=torch.float32)
+        tile = call.x.new_empty((rows, bands[0].width + PADDING), dtype=torch.float32)
         share_tile = tile if back == tile.dtype else torch.empty_like(tile, dtype=back)
         tallies = tile.new_tensor([LOWEST, 0, 0, 0]).repeat(rows, 1)
         pull = None

@@ -22,6 +22,7 @@ from .pending import SUBJECT, HeadCall
 
 class _Awaited(threading.local):
     head: int | None = None  # the id of the one whose next output goes to a loss
+    model: int | None = None  # the id of the one that was given the labels
 
 
 _awaited = _Awaited()
@@ -58,9 +59,12 @@ class _Announcer:
         """A pre-hook of the model."""
         if torch.compiler.is_compiling():
             return
-        _awaited.head = None
+        if _awaited.model == id(model):  # another may be calling this one, and keep the labels to itself
+            _awaited.head = None
         if (args[self.position] if len(args) > self.position else kwargs.get("labels")) is None:
             return
+        _awaited.head = None
+        _awaited.model = id(model)
         if LOSS_FUNCTION in vars(model):
             routes.on_torch(SUBJECT, "the model has been given a loss_function")
         elif head_of(model) is not self.head:

@@ -1,5 +1,6 @@
 """Logits that nobody has read: how to compute them, and what they are as a function of the head's input."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from ...calls.operands import in_dtype
 from ...compat.torch import version_of
 
 SUBJECT = "the head and the loss"  # their name in `explain`
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class Geometry(NamedTuple):
@@ -33,8 +38,11 @@ class Geometry(NamedTuple):
         """The rows of x that give these whole rows of logits."""
         width = x.shape[-1]
         offset, *strides = (start // self.shape[-1] * width for start in (self.offset, *self.strides[:-1]))
+        shape = *self.shape[:-1], width
         x = x.contiguous()
-        return x.as_strided((*self.shape[:-1], width), (*strides, 1), int(x.storage_offset()) + offset)
+        if math.prod(shape) == x.numel() and (whole := x.view(shape)).stride() == (*strides, 1):
+            return whole  # its backward pass copies nothing
+        return x.as_strided(shape, (*strides, 1), int(x.storage_offset()) + offset)
 
 
 class Formula(NamedTuple):
@@ -64,6 +72,7 @@ class HeadCall:
         self.dtype = dtype
         self.backend = backend
         self.version = version_of(weight)
+        self.is_captured = _is_capturing(x)
         self.awaits_loss = True  # only the model's own loss is fused, and that is the first use of its logits
         self.is_differentiated = False  # someone has asked for a gradient with respect to the logits
 
@@ -90,18 +99,19 @@ class Pending:
         self.formula = formula
         self.is_inference = torch.is_inference_mode_enabled()
         self.values: Tensor | None = None
+        self.replayed_x: Tensor | None = None  # that they were computed from, if a CUDA graph may write another
 
     def read(self) -> Tensor:
-        if self.values is None:
-            with (
-                torch.inference_mode(self.is_inference),
-                torch.no_grad(),
-                torch.autocast(self.head.x.device.type, enabled=False),
-            ):
-                values = self.head.output()
-                for view, compute in self.stages:
-                    values = compute(values.as_strided(*view))
-            self.values = values
+        x = self.head.x
+        if self.values is not None and (self.replayed_x is None or torch.equal(self.replayed_x, x)):
+            return self.values
+        with torch.inference_mode(self.is_inference), torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            values = self.head.output()
+            for view, compute in self.stages:
+                values = compute(values.as_strided(*view))
+            self.values = values if self.values is None else self.values.copy_(values)
+            if self.head.is_captured and not _is_capturing(x):
+                self.replayed_x = x.clone()
         return self.values
 
     def inputs_of(self, view: Geometry) -> Tensor:

@@ -81,10 +81,11 @@ class _AlsoReaching(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, output: Tensor, *parameters: Tensor) -> Tensor:
         ctx.count = len(parameters)
+        ctx.set_materialize_grads(False)  # zeros for unread logits would have them computed
         return output.detach()  # no view, so it may still be changed in place
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: _Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return grad, *[None] * ctx.count
 
 
