@@ -50,11 +50,30 @@ class Logits(Tensor):
     def read(self) -> Tensor:
         return self.pending.read().as_strided(*Geometry.of(self))
 
+    @property
+    def computed(self) -> Tensor:
+        if "known" not in vars(self):
+            self.known = self.read()
+        return self.known
+
+    def __tensor_flatten__(self):
+        return ["computed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, shape, strides):
+        v = inner["computed"]
+        logits = as_wrapper(Logits, shape, strides, v.storage_offset(), dtype=v.dtype, device=v.device)
+        logits.known = v
+        return logits
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or any(not hasattr(e, "pending") for e in _logits_among(args, kwargs)):
+            with without_subclass_functions():
+                return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         with without_subclass_functions(), ExitStack() as stack:
             if func is F.cross_entropy and (loss := fused_cross_entropy(*args, **kwargs)) is not None:
@@ -75,6 +94,10 @@ class Logits(Tensor):
         cls, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(not hasattr(e, "pending") for e in _logits_among(args, kwargs)):
+            args, kwargs = tree_map_only(Logits, lambda e: e.known, (args, kwargs))
+            r = op(*args, **kwargs)
+            return Logits.__tensor_unflatten__({"computed": r}, None, r.shape, r.stride()) if op.is_view else r
         if op.has_kernel_for_dispatch_key(COMPOSITE):  # in inference mode, nothing has taken it apart
             return decomposed(op, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
