@@ -1,6 +1,6 @@
 """A frozen linear with its update and its neighbours."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Generic, NamedTuple
 
 import torch
@@ -165,6 +165,13 @@ def finished(call: LinearCall[Tensor], y: Tensor) -> Tensor:
     return y.to(call.out_dtype)
 
 
+class Prepared(NamedTuple):
+    """`linear_at_once` as a function of x alone. It holds for as long as the tensors that it reads stay in place."""
+
+    call: Callable[[Tensor], Tensor]
+    reads: Sequence[Tensor]
+
+
 class LinearTwin:
     codecs = frozenset({called.CODEC, rotated.CODEC})  # the weights that it takes as they are stored
     rows_at_once = 0
@@ -183,6 +190,12 @@ class LinearTwin:
         It serves up to `rows_at_once` rows without gradients, such as a decoded token, for which even a record takes
         too long. The operands are unchecked. Without a weight, the addend is a layer's output and may be overwritten.
         """
+        return None
+
+    def prepared_at_once(
+        self, weight: Weight[Tensor], bias: Tensor | None, update: Update[Tensor], bands: Sequence[Band], scale: float
+    ) -> Prepared | None:
+        """For a weight in int8, and an x of its width and of the result's dtype."""
         return None
 
     def linear(self, call: LinearCall[Tensor], save: bool) -> tuple[Tensor, LinearState]:

@@ -48,7 +48,7 @@ def _on_loading(name: str, layer: nn.Module, state: State, prefix: str, *_: obje
         return
     integers = integers.flatten(1)
     if integers.dtype == torch.int8 and (integers.shape, scales.shape) == (own.integers.shape, own.scales.shape):
-        state[key] = own.holding(integers, scales.float())
+        state[key] = own.holding(integers.contiguous(), scales.float().contiguous())
         del state[_SCALES.format(key)]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import backends, checks, routes, weights
 from ..ambient import Switch
+from ..calls import Backend
 from ..calls.operands import Band, joined
 from ..calls.updates import Update
 from ..config import FacTConfig
@@ -19,8 +20,9 @@ from ..ops.fact import check_layer
 from ..ops.factored import Strength, bands_of_each, lone_call
 from ..weights import Weight, bitsandbytes, called, int8, torchao
 from ..weights.base import Kind, is_plain_tensor
+from ..weights.int8 import Int8Weight
 from . import int8 as int8_products
-from .decoding import backend_at_once
+from .decoding import KeptCall, backend_at_once
 from .devices import brought_to
 from .factors import Factors, tensor_of
 
@@ -58,6 +60,7 @@ class Binding:
     def __post_init__(self) -> None:
         self.adapted = [slot for slot in self.slots if slot is not None]
         self.own_bands = tuple(self.bands())
+        self.kept_call = KeptCall()
 
     @property
     def is_tapped(self) -> bool:
@@ -90,7 +93,7 @@ class Binding:
 
     def linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         """For a layer that is no more than its product with `stored`, which is [out, in]."""
-        if int8.holds(stored):
+        if isinstance(stored, Int8Weight):
             return self._int8_linear(x, stored, bias, training)
         if not self.switch.on:
             return F.linear(x, stored, bias)
@@ -102,15 +105,38 @@ class Binding:
         multiply = torchao.own_product if torchao.holds(stored) else F.linear
         return self._added(multiply(x, stored, bias), x, training, weight)
 
-    def _int8_linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
+    def _int8_linear(self, x: Tensor, stored: Int8Weight, bias: Tensor | None, training: bool) -> Tensor:
         if not self.switch.on:
             return int8_products.product(x, stored, bias)
-        weight = int8.operand(None, stored, None)
-        if (y := self._at_once(x, weight, bias, training)) is not None:
+        backend = None if training and self.config.dropout else backend_at_once(x)
+        if backend is not None and (y := self._int8_at_once(backend, x, stored, bias)) is not None:
             return y
         if self.is_tapped:
             return self._added(int8_products.product(x, stored, bias), x, training, TAPPED)
-        return self._adapted(x, weight, bias, training)
+        return self._adapted(x, int8.operand(None, stored, None), bias, training)
+
+    def _int8_at_once(self, backend: Backend, x: Tensor, stored: Int8Weight, bias: Tensor | None) -> Tensor | None:
+        """Describing the operands takes as long as this product, so the description is kept."""
+        if x.shape[-1] != stored.codec.shape[1] or not x.is_floating_point():
+            return None
+        if torch.is_autocast_enabled("cpu"):
+            x = x.to(checks.autocast_dtype(x))
+        small = [tensor for owner in (self.shared, *self.adapted) for tensor in owner.tensors().values()]
+        small += [] if bias is None else [bias]
+        frozen = stored.integers, stored.scales
+        key = backend, self.config.scale, stored.codec, *map(Tensor.data_ptr, (*small, *frozen))
+        if (call := self.kept_call.get(key)) is not None:
+            return call(x)
+        weight = int8.operand(None, stored, None)
+        updates = FORMATS[self.config.format].updates(self._roles(self.adapted))
+        shares = bands_of_each(updates, self.own_bands)
+        if len(updates) > 1:
+            return backend.linear_at_once(x, weight, bias, updates, shares, self.config.scale)
+        prepared = backend.prepared_at_once(weight, bias, updates[0], shares[0], self.config.scale)
+        if prepared is None:
+            return None
+        self.kept_call.keep(key, prepared, small, frozen)
+        return prepared.call(x)
 
     def bitsandbytes_forward(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not self.switch.on:

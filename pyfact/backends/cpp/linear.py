@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...calls.linear import LinearCall, LinearGrads, LinearState, narrow_widths
+from ...calls.linear import LinearCall, LinearGrads, LinearState, Prepared, narrow_widths
 from ...calls.operands import Band, as_rows, buffer_if, joined, side_by_side
 from ...calls.updates import Update
 from ...weights import Weight, rotated
@@ -52,6 +52,20 @@ def _joined_bias(call: LinearCall[Tensor]) -> Tensor | None:
         return call.biases[0]
     layers = zip(call.weights, call.biases, strict=True)
     return torch.cat([call.x.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in layers])
+
+
+def _laid_out(update: Update[Tensor], width: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Down, core and up, as `linear_at_once` reads them."""
+    down, cores, up = update
+    down = with_a_unit_stride(down) if not cores and down.shape[:-1] == (width,) else down.contiguous()
+    return down, joined(cores, 0).contiguous() if cores else None, up.contiguous()
+
+
+def _described(
+    factors: tuple[Tensor, Tensor | None, Tensor], width: int, bands: Sequence[Band], scale: float
+) -> tuple[object, ...]:
+    down, core, up = factors
+    return (matrix(down), down.shape[-2], ((0, width),)), maybe(core), (matrix(up), up.shape[-2], bands), scale
 
 
 class CppLinear(Multiplier):
@@ -170,6 +184,24 @@ class CppLinear(Multiplier):
             self._at_once(y, x, updates[index : index + 1], shares[index:], scale)
         return y
 
+    def prepared_at_once(
+        self, weight: Weight[Tensor], bias: Tensor | None, update: Update[Tensor], bands: Sequence[Band], scale: float
+    ) -> Prepared | None:
+        if update.up.dtype != torch.float32 or weight.values is None:
+            return None
+        height, width = weight.shape
+        factors = _laid_out(update, width)
+        frozen = with_a_unit_stride(weight.values), weight.scales[0], bias
+        operands = _described(factors, width, bands, scale), *map(maybe, frozen)
+
+        def call(x: Tensor) -> Tensor:
+            x = x.contiguous()
+            y = x.new_empty((*x.shape[:-1], height))
+            kernels.linear_at_once((self.level, torch.get_num_threads()), matrix(y), matrix(x), *operands)
+            return y
+
+        return Prepared(call, [tensor for tensor in (*factors, *frozen) if tensor is not None])
+
     def _multiplies_few_rows(self, x: Tensor, weight: Weight[Tensor]) -> bool:
         if x.shape[-1] != weight.shape[1] or weight.values is None or torch.is_autocast_enabled("cpu"):
             return False
@@ -193,12 +225,8 @@ class CppLinear(Multiplier):
         """
         factors = values = scales = None
         if updates:
-            down, cores, up = updates[0]
-            core = joined(cores, 0).contiguous() if cores else None
-            up = up.contiguous()
-            down = with_a_unit_stride(down) if not cores and down.shape[:-1] == x.shape[-1:] else down.contiguous()
-            down_side = matrix(down), down.shape[-2], ((0, x.shape[-1]),)
-            factors = down_side, maybe(core), (matrix(up), up.shape[-2], shares[0]), scale
+            laid_out = _laid_out(updates[0], x.shape[-1])
+            factors = _described(laid_out, x.shape[-1], shares[0], scale)
         if weight is not None and weight.values is not None:
             values = with_a_unit_stride(weight.values)
             scales = weight.scales[0] if weight.scales else None
