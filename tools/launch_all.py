@@ -240,6 +240,15 @@ def in_int8() -> None:
     one_token("bf16", "qkv", 16, int8=True)
 
 
+def wide_in_int8() -> None:
+    for layer, rank in ("o", 0), ("up", 4), ("gate_up", 32), ("down", 128):
+        fact("bf16", layer, rank, 576 if rank == 32 else 768, rows=64 * 197, scaled=rank == 0, int8=True)
+    fact("fp16", "qkv", 8, d=80, rows=64 * 197, lora=True, int8=True)
+    fact("fp32", "down", 16, rows=197, int8=True)
+    fact("bf16", "qkv", 24, d=101, rows=197, int8=True)
+    one_token("fp32", "gated", 8, d=576, lora=True, int8=True)
+
+
 def wide(arch: int) -> None:
     for kind, layer, rank in itertools.product(("bf16", "fp32", "tf32"), LAYERS, (4, 24, 32, 128)):
         d, lora = {4: 384, 32: 1024}.get(rank, 768), rank == 128 and layer != "o"
@@ -271,3 +280,4 @@ if __name__ == "__main__":
         in_int8()
         if "--wide" in sys.argv:
             wide(target)
+            wide_in_int8()
