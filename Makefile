@@ -39,6 +39,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks --benchmark-columns=median,rounds $(ARGS)
+	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.pool

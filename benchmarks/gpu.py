@@ -29,7 +29,7 @@ RUNNABLE = ["-k", "not cpp", "-m", "not pretrained and not compiles"]
 ON_THE_DEVICE = ["-k", "not cpp and (triton or gpu)"]  # the others show nothing more on the mock than without it
 OTHER_PARTS = [f"--ignore=tests/{folder}" for folder in ("ops", "kernels", "pool", "train", "cuda")]
 SWEEPS = "(tt-o- or uniadapter or pfa)"
-WHOLE_MODELS = "(step or image or captions)"
+WHOLE_MODELS = "(step or image or captions or decoding)"
 
 # Each part's tests, and the one that stands in for them in Triton's interpreter.
 TESTS = {
@@ -41,11 +41,13 @@ TESTS = {
 }
 BENCHMARKS = {
     "first": "first-look",
+    "int8": "int8-look",
     "steps": WHOLE_MODELS,
-    "ops": f"not first-look and not {WHOLE_MODELS} and not {SWEEPS}",
+    "ops": f"not look and not {WHOLE_MODELS} and not {SWEEPS}",
     "sweep": SWEEPS,
 }
-PARTS = ("proof", "first", "kernels", "tune", "steps", "models", "pool", "mixed", "train", "ops", "sweep")
+UNTUNED = "first", "int8"
+PARTS = ("proof", "first", "int8", "kernels", "tune", "steps", "models", "pool", "mixed", "train", "ops", "sweep")
 
 
 def figures_folder(out: Path) -> Path:
@@ -114,7 +116,7 @@ def continue_from_checkout(out: Path, device: torch.device) -> None:
 
 def with_tuning(parts: Sequence[str], out: Path, device: torch.device) -> list[str]:
     """Benchmarks without a table would time cuBLAS alone, so the tuning comes first if there is none."""
-    timed = [index for index, part in enumerate(parts) if part in BENCHMARKS and part != "first"]
+    timed = [index for index, part in enumerate(parts) if part in BENCHMARKS and part not in UNTUNED]
     if not timed or "tune" in parts or (out / "kernels" / "tuned" / tuning.table_name(device)).exists():
         return list(parts)
     return [*parts[: timed[0]], "tune", *parts[timed[0] :]]

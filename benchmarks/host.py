@@ -1,5 +1,6 @@
-"""A ViT step on the Triton back end, as far as it shows without a GPU: the host's time, the launches and the bytes."""
+"""A step on the Triton back end, as far as it shows without a GPU: the host's time, the launches and the bytes."""
 
+import argparse
 import json
 import os
 import statistics
@@ -16,9 +17,12 @@ import transformers as hf
 from torch import nn
 
 import pyfact
+from pyfact.models.discovery.family import find_blocks
 
+from . import llamas
 from .machine import RESULTS, Machine, describe
 from .results import FLOOR, OURS
+from .steps import in_int8, twin
 from .tally import idle_kernels, tally
 
 LAUNCH_SECONDS = 14e-6  # charged for Triton's own handling of each launch
@@ -26,45 +30,63 @@ TINY = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 1, "i
 Step = Callable[[], None]
 
 
-class Cost(TypedDict):
+class Time(TypedDict):
     milliseconds: float
-    time_ratio: float  # the median over the rounds, against the frozen model in the same round
-    launches: dict[str, int]  # by kernel or op
+    ratio: float  # the median over the rounds, against the frozen model in the same round
+
+
+class Counts(TypedDict):
+    launches: dict[str, int]  # by torch op, or by Triton kernel in backquotes
     bytes: dict[str, int]
 
 
-class HostCosts(Machine):
-    rivals: dict[str, Cost]
+class HostTimes(Machine):
+    rivals: dict[str, Time]
 
 
-def steps(config: hf.ViTConfig, rank: int, batch: int, dtype: torch.dtype) -> dict[str, Step]:
+def _steps(plain: nn.Module, embeddings: str, config: pyfact.FacTConfig, **inputs: object) -> dict[str, Step]:
     """Forward and backward. The frozen model takes the gradient back to its embeddings."""
-    pixels, labels = torch.zeros(batch, 3, config.image_size, config.image_size, dtype=dtype), torch.zeros(batch).long()
-
-    def vit() -> hf.ViTForImageClassification:
-        return hf.ViTForImageClassification(config).to(dtype).train()
 
     def step(model: nn.Module) -> Step:
         def run() -> None:
             with pyfact.use_backend("triton"):
-                model(pixel_values=pixels, labels=labels).loss.backward()
+                model(**inputs).loss.backward()
             for parameter in trained:
                 parameter.grad = None
 
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return run
 
-    frozen, plain = vit().requires_grad_(False), vit()
-    frozen.vit.embeddings.register_forward_hook(lambda _, args, out: out.requires_grad_())
-    linears = [name for name, m in plain.named_modules() if isinstance(m, nn.Linear) and name != "classifier"]
-    lora = peft.get_peft_model(plain, peft.LoraConfig(r=rank, target_modules=linears), autocast_adapter_dtype=False)
-    adapted = pyfact.apply(vit(), pyfact.FacTConfig(rank=rank, dropout=0.1))
-    return {FLOOR: step(frozen), OURS: step(adapted), "peft": step(lora)}
+    frozen = twin(plain.requires_grad_(False).train())
+    frozen.get_submodule(embeddings).register_forward_hook(lambda _, args, out: out.requires_grad_())
+    linears = [path.rpartition(".")[2] for path in find_blocks(plain)[0].family.linears]
+    lora = peft.LoraConfig(r=config.rank, target_modules=linears)
+    return {
+        FLOOR: step(frozen),
+        OURS: step(pyfact.apply(twin(plain), config)),
+        "int8": step(pyfact.apply(in_int8(plain), config)),
+        "peft": step(peft.get_peft_model(twin(plain), lora, autocast_adapter_dtype=False)),
+    }
+
+
+def vit_steps(config: hf.ViTConfig, rank: int, batch: int, dtype: torch.dtype) -> dict[str, Step]:
+    pixels = torch.zeros(batch, 3, config.image_size, config.image_size, dtype=dtype)
+    inputs = {"pixel_values": pixels, "labels": torch.zeros(batch).long()}
+    vit = hf.ViTForImageClassification(config).to(dtype)
+    return _steps(vit, "vit.embeddings", pyfact.FacTConfig(rank=rank, dropout=0.1), **inputs)
+
+
+def smollm2_steps() -> dict[str, Step]:
+    """With the loss, on 16 x 512 tokens. Its cache spares transformers a look at the positions' values."""
+    ids = torch.zeros(16, 512, dtype=torch.long)
+    model = llamas.random_llama(llamas.SMOLLM2_135M, torch.bfloat16)
+    return _steps(model, "model.embed_tokens", pyfact.FacTConfig(rank=16), input_ids=ids, labels=ids)
 
 
 def host_seconds(rounds: int = 101) -> dict[str, list[float]]:
     """On twelve blocks so narrow that their arithmetic is negligible."""
-    rivals, launched = steps(hf.ViTConfig(**TINY), 4, 2, torch.float32), []
+    rivals, launched = vit_steps(hf.ViTConfig(**TINY), 4, 2, torch.float32), []
+    del rivals["int8"]  # padded to a width of 64, and so not as narrow
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     with idle_kernels(lambda name, _: launched.append(name)):
         for _ in range(2 + rounds):
@@ -76,27 +98,42 @@ def host_seconds(rounds: int = 101) -> dict[str, list[float]]:
     return {name: times[2:] for name, times in seconds.items()}  # the first two plan and record
 
 
-def measure() -> HostCosts:
-    machine = describe()
+def measure_times() -> HostTimes:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the kernels' outputs stay unwritten
-    seconds, rivals = host_seconds(), {}
-    for name, step in steps(hf.ViTConfig(), 16, 64, torch.bfloat16).items():
-        counted, moved = tally(step), Counter[str]()
-        for kind, size in counted:
-            moved[kind] += size
-        rivals[name] = Cost(
-            milliseconds=round(1e3 * statistics.median(seconds[name]), 2),
-            time_ratio=round(statistics.median(a / b for a, b in zip(seconds[name], seconds[FLOOR], strict=True)), 3),
-            launches=dict(Counter(kind for kind, _ in counted)),
-            bytes=dict(moved),
+    seconds = host_seconds()
+    rivals = {
+        name: Time(
+            milliseconds=round(1e3 * statistics.median(own), 2),
+            ratio=round(statistics.median(a / b for a, b in zip(own, seconds[FLOOR], strict=True)), 3),
         )
-    return {**machine, "threads": 1, "rivals": rivals}
+        for name, own in seconds.items()
+    }
+    return {**describe(), "rivals": rivals}
+
+
+def count(step: Step) -> Counts:
+    launches, moved = Counter[str](), Counter[str]()
+    for launch in tally(step):
+        name = f"`{launch.name}`" if launch.is_triton else launch.name
+        launches[name] += 1
+        moved[name] += launch.bytes
+    return {"launches": dict(launches), "bytes": dict(moved)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--counts-only", action="store_true", help="time nothing; the counts are any machine's")
+    if not parser.parse_args().counts_only:
+        (RESULTS / "host.json").write_text(json.dumps(measure_times(), indent=1) + "\n")
+    models = {"ViT-B": vit_steps(hf.ViTConfig(), 16, 64, torch.bfloat16), "SmolLM2-135M": smollm2_steps()}
+    counts = {model: {name: count(step) for name, step in steps.items()} for model, steps in models.items()}
+    (RESULTS / "launches.json").write_text(json.dumps(counts, indent=1) + "\n")
+    for model, rivals in counts.items():
+        for name, own in rivals.items():
+            launches, moved = (sum(own[what].values()) for what in ("launches", "bytes"))
+            print(f"{model}, {name}: {launches} launches, {moved / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":
-    costs = measure()
-    (RESULTS / "host.json").write_text(json.dumps(costs, indent=1) + "\n")
-    for name, cost in costs["rivals"].items():
-        launches, moved = (sum(cost[what].values()) for what in ("launches", "bytes"))
-        print(f"{name}: {cost['milliseconds']} ms ({cost['time_ratio']}), {launches} launches, {moved / 1e9:.1f} GB")
+    main()

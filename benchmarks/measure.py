@@ -3,7 +3,8 @@
 import gc
 import itertools
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -13,9 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from pyfact import processor
 
-from .results import OURS, Result, Timing
+from .checks import Results, check_cosine, check_each
+from .results import FLOOR, LIMIT, OURS, RIVALS, Result, Timing
 
-Results = Callable[[], Sequence[Tensor]]
+SLOW_TURNS = 3  # a slow rival takes part in one round of so many
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -25,6 +27,7 @@ class Setup:
     precision: str  # "fp32", "bf16", or "autocast": bf16 products on fp32 weights
     batch: int  # images of 197 tokens
     tiny: bool = False  # a rehearsal: small shapes, and no compiler
+    left_out: frozenset[str] = frozenset()  # rivals
 
     @staticmethod
     def usual() -> "Setup":
@@ -38,6 +41,24 @@ class Setup:
             return [self, replace(self, precision="autocast")]
         halves = ["bf16", "autocast"] if processor.is_native(torch.bfloat16) else []
         return [self, *(replace(self, precision=precision) for precision in halves)]
+
+    def on_plain_weights(self) -> list["Setup"]:
+        """Each precision but autocast."""
+        return [setup for setup in self.in_each_precision() if setup.precision != "autocast"]
+
+    @property
+    def is_quickest(self) -> bool:
+        """Whether this is the best that the stock models can do here, and so what int8 is set against."""
+        has_bf16 = self.device == "cuda" or processor.is_native(torch.bfloat16)
+        return self.tiny or self.precision == ("bf16" if has_bf16 else "fp32")
+
+    def with_only(self, *rivals: str) -> "Setup":
+        """The floor and pyfact always stay."""
+        return replace(self, left_out=self.left_out | RIVALS.keys() - {FLOOR, OURS, *rivals})
+
+    def build(self, makers: "Makers") -> dict[str, "Rival"]:
+        """A rival that is left out costs nothing."""
+        return {name: make() for name, make in makers.items() if name not in self.left_out}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,6 +93,9 @@ class Rival:
     finish: Callable[[Sequence[Tensor]], object] | None = None
     upstream: Tensor | None = None
     yardstick: Results | None = None  # eager code in the same dtype, where `expected` is in a wider one
+    least_cosine: float | None = None  # judges a rival that is not meant to give `expected` to the last digits
+    is_slow: bool = False  # then it takes part in few rounds, and its memory is not weighed
+    weight_bytes: int | None = None  # of its blocks' frozen tensors
 
     def __call__(self) -> Sequence[Tensor]:
         with torch.set_grad_enabled(bool(self.inputs)):
@@ -80,6 +104,9 @@ class Rival:
         if self.finish:
             self.finish(grads)
         return output, *grads
+
+
+Makers = Mapping[str, Callable[[], Rival]]
 
 
 @dataclass
@@ -92,30 +119,23 @@ class Case:
     least_rounds: int = 7
     as_graphs: bool = False  # time replays of CUDA graphs, which leave the host out
 
-
-def _errors(results: Results, expected: Results) -> list[Tensor]:
-    """One seed gives all rivals the same dropout mask, if the compiler is told to use torch's generator."""
-    torch.manual_seed(0)
-    actual = results()
-    torch.manual_seed(0)
-    pairs = zip(actual, expected(), strict=False)
-    return [(a.float() - e.float()).norm() / e.float().norm() for a, e in pairs]
+    @property
+    def is_weighed(self) -> bool:
+        """Whether the tables show its memory."""
+        return self.tags.get("op") in ("step", "captions")
 
 
-def check(rivals: dict[str, Rival], setup: Setup) -> None:
-    tolerance = 2e-3 if setup.precision == "fp32" else 8e-2  # a whole model's gradients, and ReLUs that flip
+def check(rivals: dict[str, Rival], setup: Setup) -> dict[str, float]:
+    """Runs each rival once. Returns the cosines of those that are judged by one."""
+    cosines = {}
     for name, rival in rivals.items():
         if rival.expected is None:
             rival()
-            continue
-        errors = _errors(rival, rival.expected)
-        bounds: list[float | Tensor] = [tolerance] * len(errors)
-        if rival.yardstick is not None:  # eager may be lucky in a loss, so one rounding is always allowed
-            rounding = torch.finfo(setup.product_dtype).eps
-            bounds = [(2 * error).clamp(min=rounding) for error in _errors(rival.yardstick, rival.expected)]
-        for index, (error, bound) in enumerate(zip(errors, bounds, strict=True)):
-            if not error <= bound:
-                raise AssertionError(f"{name}: result {index} is off by {error:.1e}, and {bound:.1e} is allowed")
+        elif rival.least_cosine is None:
+            check_each(name, rival, rival.expected, rival.yardstick, setup.product_dtype)
+        else:
+            cosines[name] = check_cosine(name, rival, rival.expected, rival.least_cosine)
+    return cosines
 
 
 def as_graph(rival: Rival) -> Callable[[], None]:
@@ -143,21 +163,6 @@ def seconds_of(rival: Callable[[], object], device: str, repeats: int) -> float:
     return begin.elapsed_time(end) / 1000 / repeats
 
 
-def saved_bytes(rival: Rival) -> int:
-    """What autograd keeps for the backward pass, weights aside."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    if rival.inputs:
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            rival.forward()
-    return sum(storages.values())
-
-
 def peak_bytes(rival: Rival, device: str) -> int:
     """The most that one call has allocated at a time."""
     if device == "cuda":
@@ -171,6 +176,26 @@ def peak_bytes(rival: Rival, device: str) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
+def saved_and_peak_bytes(rival: Rival, device: str) -> tuple[int, int]:
+    """Saved is what autograd keeps for the backward pass, less what outlives the call: the weights and the inputs."""
+    alive = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+    after_forward = []
+
+    def note(tensor: Tensor) -> Tensor:
+        alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    def forward() -> Tensor:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = rival.forward()
+        after_forward.append(sum(alive.values()))
+        return output
+
+    peak = peak_bytes(replace(rival, forward=forward), device)
+    gc.collect()
+    return after_forward[0] - sum(alive.values()), peak
+
+
 class Race:
     """One case, checked and warm. Each round times every rival once, in an order that rotates."""
 
@@ -179,31 +204,38 @@ class Race:
         torch.compiler.reset()
         gc.collect()  # the last case's models hold gigabytes in cycles
         torch.manual_seed(0)
-        self.case, self.setup, self.rivals = case, setup, case.build(setup)
+        self.case = case
+        self.setup = setup
+        self.rivals = {name: rival for name, rival in case.build(setup).items() if name not in setup.left_out}
         with torch._inductor.config.patch(fallback_random=True):
-            check(self.rivals, setup)
+            self.cosines = check(self.rivals, setup)
         self.timed = {name: as_graph(rival) if case.as_graphs else rival for name, rival in self.rivals.items()}
-        once = {name: seconds_of(rival, setup.device, 1) for name, rival in self.timed.items()}
-        self.repeats = 1 if setup.tiny else max(1, round(0.01 / once[OURS]))
-        self.rounds = (
-            1 if setup.tiny else max(case.least_rounds, round(case.seconds / sum(once.values()) / self.repeats))
-        )
-        self.times: dict[str, list[float]] = {name: [] for name in self.rivals}
+        once = seconds_of(self.timed[OURS], setup.device, 1)
+        self.repeats = 1 if setup.tiny else max(1, round(0.01 / once))
+        fitting = round(case.seconds / (once * self.repeats * len(self.rivals)))
+        self.rounds = 1 if setup.tiny else max(case.least_rounds, fitting)
+        self.times: dict[str, list[float | None]] = {name: [] for name in self.rivals}
 
     def run_round(self) -> None:
         names, turn = list(self.rivals), len(self.times[OURS])
         order = names[turn % len(names) :] + names[: turn % len(names)]
         for name in order if turn // len(names) % 2 else reversed(order):
-            self.times[name].append(seconds_of(self.timed[name], self.setup.device, self.repeats))
+            if self.rivals[name].is_slow and turn % SLOW_TURNS:
+                self.times[name].append(None)
+            else:
+                self.times[name].append(round(1e6 * seconds_of(self.timed[name], self.setup.device, self.repeats), 1))
+
+    def _timing(self, name: str) -> Timing:
+        rival = self.rivals[name]
+        timing: Timing = {"microseconds": self.times[name]}
+        if self.case.is_weighed and name != LIMIT and not rival.is_slow:
+            timing["saved_bytes"], timing["peak_bytes"] = saved_and_peak_bytes(rival, self.setup.device)
+        if rival.weight_bytes is not None:
+            timing["weight_bytes"] = rival.weight_bytes
+        if name in self.cosines:
+            timing["cosine"] = round(self.cosines[name], 5)
+        return timing
 
     def result(self) -> Result:
-        rivals: dict[str, Timing] = {
-            name: {
-                "microseconds": [round(1e6 * seconds, 1) for seconds in self.times[name]],
-                "saved_bytes": saved_bytes(rival),
-                "peak_bytes": peak_bytes(rival, self.setup.device),
-            }
-            for name, rival in self.rivals.items()
-        }
         tags = {**self.case.tags, "precision": self.setup.precision, "graphs": self.case.as_graphs}
-        return {"tags": tags, "rivals": rivals}
+        return {"tags": tags, "rivals": {name: self._timing(name) for name in self.rivals}}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,16 +16,32 @@ from torch import Tensor, nn
 
 import pyfact
 from pyfact import backends, processor
+from pyfact.config import Config
 from pyfact.models.discovery.family import find_blocks
 from pyfact.nn.frozen import weight_of
 
-from .limit import limit
-from .measure import Case, Rival, Setup
+from .checks import Results
+from .limit import limit, vit_shapes
+from .measure import Case, Makers, Rival, Setup
 from .op_cases import DROPOUT
 from .results import FLOOR, LIMIT, OURS
-from .steps import EagerAdapter, adapted, compiled, frozen, frozen_step, standard_for, step, twin
+from .steps import (
+    INT8_COSINE,
+    EagerAdapter,
+    Loss,
+    adapted,
+    compiled,
+    frozen,
+    frozen_step,
+    in_int8,
+    standard_for,
+    step,
+    twin,
+    weighed,
+)
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+NF4_COSINE = 0.8
 
 
 def _vit(setup: Setup, batch: int) -> tuple[nn.Module, Tensor]:
@@ -34,49 +51,21 @@ def _vit(setup: Setup, batch: int) -> tuple[nn.Module, Tensor]:
 
 
 def _lora(base: nn.Module) -> nn.Module:
+    """Every one draws the same factors."""
+    torch.manual_seed(0)
     linears = [path.rpartition(".")[2] for path in find_blocks(base)[0].family.linears]
     config = peft.LoraConfig(r=16, target_modules=linears, modules_to_save=["classifier"])
     return peft.get_peft_model(twin(base), config, autocast_adapter_dtype=False)
 
 
-def vit_step(setup: Setup, brief: bool = False) -> dict[str, Rival]:
-    """`brief` leaves out all but the frozen model and PEFT."""
-    base, pixels = _vit(setup, 2 if setup.tiny else setup.batch)
-    labels = torch.arange(len(pixels), device=setup.device) % 10
-
-    def plain_loss(model: nn.Module) -> Tensor:
-        return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
-
-    fused, unfused = (pyfact.FacTConfig(rank=16, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False))
-    loss, eager = setup.autocast()(plain_loss), adapted(base, unfused, eager=True)
-    standard, floor = standard_for(setup, eager, plain_loss), frozen_step(setup, base, loss, ["vit.embeddings"])
-    rivals = {
-        FLOOR: floor,
-        OURS: step(adapted(base, fused), loss, *standard),
-        "peft": step(_lora(base), loss, lambda: floor()[:1]),
-    }
-    if brief:
-        return rivals
-    rivals["compiled"] = step(compiled(setup, adapted(base, unfused, eager=True)), loss, *standard)
-    rivals["eager"] = step(eager, loss)
-    rivals["unfused"] = step(adapted(base, unfused), loss, *standard)
-    if setup.device == "cuda":
-        for strategy in backends.VARIANTS["triton"]:
-            rivals[strategy] = step(adapted(base, fused), pyfact.use_backend(f"triton:{strategy}")(loss), *standard)
-    if setup.device == "cpu" and not setup.tiny:
-        rivals["library"] = step(adapted(base, fused), pyfact.use_backend("cpp:library")(loss), *standard)
-        rivals[LIMIT] = Rival(limit(setup.product_dtype, setup.rows, 768, layers=12))
-        if setup.precision == "fp32" and processor.is_native(torch.bfloat16):  # checked in its own case
-            rivals["bf16"] = step(adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
-    return rivals
-
-
-def _in_four_bits(setup: Setup, model: nn.Module) -> nn.Module:
-    """As `from_pretrained` gives it, with NF4 weights and a plain head."""
+def _on_bitsandbytes(setup: Setup, model: nn.Module, bits: int) -> nn.Module:
+    """As `from_pretrained` gives it, with a plain head. In 8 bits it looks for no outliers, which is quickest."""
     config = hf.BitsAndBytesConfig(
-        load_in_4bit=True,
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=setup.product_dtype,
+        llm_int8_threshold=0.0,
         llm_int8_skip_modules=["classifier"],
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -87,10 +76,81 @@ def _in_four_bits(setup: Setup, model: nn.Module) -> nn.Module:
     return loaded.requires_grad_(False).train()
 
 
+def _on_torchao(base: nn.Module) -> nn.Module:
+    """Weights only: the quickest of torchao's ways that both keeps the weights in int8 and gives a gradient."""
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = twin(base)
+    for block in find_blocks(model):
+        quantize_(block.module, Int8WeightOnlyConfig())
+    return model
+
+
+def _peft_on_others(setup: Setup, base: nn.Module, loss: Loss) -> Makers:
+    """On the quantised backbones of those libraries that are installed, each checked against PEFT in floats."""
+    in_floats = functools.cache(lambda: step(_lora(base), loss)())
+
+    def on(backbone: nn.Module, least_cosine: float) -> Rival:
+        rival = step(_lora(backbone), loss, in_floats, least_cosine=least_cosine)
+        return replace(weighed(backbone, rival), is_slow=True)
+
+    makers = {}
+    if importlib.util.find_spec("bitsandbytes"):
+        makers["peft-bnb8"] = lambda: on(_on_bitsandbytes(setup, base, 8), INT8_COSINE)
+        makers["peft-nf4"] = lambda: on(_on_bitsandbytes(setup, base, 4), NF4_COSINE)
+    if importlib.util.find_spec("torchao"):
+        makers["peft-torchao"] = lambda: on(_on_torchao(base), INT8_COSINE)
+    return makers
+
+
+def _vit_limit(setup: Setup, config: hf.ViTConfig, rows: int) -> Rival:
+    block = [torch.randn(shape, dtype=setup.product_dtype) for shape in vit_shapes(config.hidden_size)]
+    return Rival(limit(block, config.num_hidden_layers, rows))
+
+
+def _int8_step(base: nn.Module, config: Config, loss: Loss, in_fp32: Results) -> Rival:
+    backbone = in_int8(base)
+    return weighed(backbone, step(adapted(backbone, config), loss, in_fp32, least_cosine=INT8_COSINE))
+
+
+def vit_step(setup: Setup) -> dict[str, Rival]:
+    base, pixels = _vit(setup, 2 if setup.tiny else setup.batch)
+    labels = torch.arange(len(pixels), device=setup.device) % 10
+
+    def plain_loss(model: nn.Module) -> Tensor:
+        return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
+
+    def pinned(backend: str) -> Rival:
+        return step(adapted(base, fused), pyfact.use_backend(backend)(loss), *standard)
+
+    fused, unfused = (pyfact.FacTConfig(rank=16, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False))
+    loss, eager = setup.autocast()(plain_loss), adapted(base, unfused, eager=True)
+    standard = standard_for(setup, eager, plain_loss)
+    makers = {
+        FLOOR: lambda: weighed(base, frozen_step(setup, base, loss, ["vit.embeddings"])),
+        OURS: lambda: weighed(base, step(adapted(base, fused), loss, *standard)),
+        "peft": lambda: step(_lora(base), loss, lambda: [loss(base)]),
+        "compiled": lambda: step(compiled(setup, adapted(base, unfused, eager=True)), loss, *standard),
+        "eager": lambda: step(eager, loss),
+        "unfused": lambda: step(adapted(base, unfused), loss, *standard),
+    }
+    if setup.is_quickest:
+        makers["int8"] = lambda: _int8_step(base, fused, loss, standard[0])
+        makers |= _peft_on_others(setup, base, loss)
+    if setup.device == "cuda":
+        makers |= {name: functools.partial(pinned, f"triton:{name}") for name in backends.VARIANTS["triton"]}
+    if setup.device == "cpu" and not setup.tiny:
+        makers["library"] = lambda: pinned("cpp:library")
+        makers[LIMIT] = lambda: _vit_limit(setup, base.config, setup.rows)
+        if setup.precision == "fp32" and processor.is_native(torch.bfloat16):  # checked in its own case
+            makers["bf16"] = lambda: step(adapted(base, fused), torch.autocast("cpu", torch.bfloat16)(plain_loss))
+    return setup.build(makers)
+
+
 def four_bit_vit_step(setup: Setup) -> dict[str, Rival]:
     """All three run on bitsandbytes' weights. Ours is checked on a dense model that holds the same rounded values."""
     dense, pixels = _vit(setup, 2 if setup.tiny else setup.batch)
-    base = _in_four_bits(setup, dense)
+    base = _on_bitsandbytes(setup, dense, 4)
     for path, layer in base.named_modules():
         if isinstance(layer, nn.Linear):
             dense.get_submodule(path).weight.copy_(weight_of(layer))
@@ -168,12 +228,15 @@ def blip_step(setup: Setup) -> dict[str, Rival]:
             ids.random_(1000, 2000)
     standard = standard_for(setup, eager, loss)
     embeddings = ["vision_model.embeddings", "text_encoder.embeddings", "text_decoder.bert.embeddings"]
-    return {
-        FLOOR: frozen_step(setup, base, loss, embeddings),
-        OURS: step(adapted(base, config), loss, *standard),
-        "compiled": step(compiled(setup, adapted(base, config, eager=True)), loss, *standard),
-        "eager": step(eager, loss),
+    makers = {
+        FLOOR: lambda: weighed(base, frozen_step(setup, base, loss, embeddings)),
+        OURS: lambda: weighed(base, step(adapted(base, config), loss, *standard)),
+        "compiled": lambda: step(compiled(setup, adapted(base, config, eager=True)), loss, *standard),
+        "eager": lambda: step(eager, loss),
     }
+    if setup.is_quickest:
+        makers["int8"] = lambda: _int8_step(base, config, loss, standard[0])
+    return setup.build(makers)
 
 
 def caption_scoring(setup: Setup, layers: int) -> dict[str, Rival]:
@@ -193,14 +256,16 @@ def caption_scoring(setup: Setup, layers: int) -> dict[str, Rival]:
 
 def model_cases(usual: Setup) -> Iterator[Case]:
     vit, blip = {"op": "step", "model": "ViT-B, TT rank 16"}, {"op": "step", "model": "BLIP, bottleneck 512"}
-    if usual.device == "cuda" or usual.tiny:  # it needs no compiler, so a short run can have it first
-        yield Case("first-look", usual, functools.partial(vit_step, brief=True), vit | {"op": "first look"}, 5, 15)
+    brief, look = usual.with_only("peft"), vit | {"op": "first look"}
+    if usual.device == "cuda" or usual.tiny:  # they need no compiler, so a short run can have them first
+        yield Case("first-look", brief, vit_step, look, 5, 15)
+        yield Case("int8-look-vit", usual.with_only("int8", "peft"), vit_step, look, 5, 15)
     if usual.device == "cuda":
-        small, tags = replace(usual, batch=16), vit | {"op": "first look", "sweep": "batch", "batch": 16}
-        yield Case("first-look-graphs", small, functools.partial(vit_step, brief=True), tags, 3, 15, as_graphs=True)
+        tags = look | {"sweep": "batch", "batch": 16}
+        yield Case("first-look-graphs", replace(brief, batch=16), vit_step, tags, 3, 15, as_graphs=True)
     for setup in usual.in_each_precision():
         yield Case(f"step-vit-{setup.precision}", setup, vit_step, vit, 5, 9)
-    for setup in usual.in_each_precision()[:-1] or [usual]:
+    for setup in usual.on_plain_weights():
         tags = {"op": "step", "model": "ViT-B in NF4, TT rank 16"}
         yield Case(f"step-vit-nf4-{setup.precision}", setup, four_bit_vit_step, tags, 5, 9)
         yield Case(f"step-blip-{setup.precision}", setup, blip_step, blip, 5, 12)

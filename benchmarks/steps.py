@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,11 @@ from pyfact.config import Config
 from pyfact.models.blocks.fused import FusedBlock
 from pyfact.models.discovery.family import find_blocks
 
-from .measure import Results, Rival, Setup
+from .checks import Results
+from .measure import Rival, Setup
 
 Loss = Callable[[nn.Module], Tensor]
+INT8_COSINE = 0.98  # the least with fp32, on any backbone in 8 bits
 
 
 class EagerLinear(pyfact.nn.FacTLinear):
@@ -32,17 +35,36 @@ class EagerAdapter(pyfact.nn.UniAdapter):
 
 
 def twin(model: nn.Module) -> nn.Module:
-    """A copy on the same frozen blocks. A head is its own, since adapting a model widens that in place."""
-    shared = [p for block in find_blocks(model) for p in block.module.parameters() if not p.requires_grad]
-    return copy.deepcopy(model, {id(p): p for p in shared})
+    """A copy on the same frozen memory. Plain parameters are new ones, since a cast changes a parameter in place."""
+    shared = {
+        id(p): nn.Parameter(p.data, requires_grad=False) if type(p) is nn.Parameter else p
+        for p in model.parameters()
+        if not p.requires_grad
+    }
+    return copy.deepcopy(model, shared)
+
+
+def in_int8(base: nn.Module) -> nn.Module:
+    return pyfact.quantize(twin(base))
+
+
+def _bytes(tensor: Tensor) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def weighed(backbone: nn.Module, rival: Rival) -> Rival:
+    """With the size of all that the blocks of its backbone hold, scales and norms included."""
+    held = [value for block in find_blocks(backbone) for value in block.module.state_dict().values()]
+    return replace(rival, weight_bytes=sum(_bytes(value) for value in held if isinstance(value, Tensor)))
 
 
 def adapted(base: nn.Module, config: Config, eager: bool = False) -> nn.Module:
     torch.manual_seed(0)
     model = pyfact.apply(twin(base), config)
-    with torch.no_grad():
-        for parameter in model.pyfact.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
+    for parameter in model.pyfact.parameters():
+        parameter.data = parameter.data + 0.01 * torch.randn_like(parameter)
     classes = {pyfact.nn.FacTLinear: EagerLinear, pyfact.nn.UniAdapter: EagerAdapter}
     for module in model.modules() if eager else ():
         module.__class__ = classes.get(type(module), type(module))
@@ -58,9 +80,20 @@ def compiled(setup: Setup, model: nn.Module) -> nn.Module:
     return model
 
 
-def step(model: nn.Module, loss: Loss, expected: Results | None = None, yardstick: Results | None = None) -> Rival:
-    """Forward, backward and AdamW, at a learning rate of zero so that every round does the same."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def step(
+    model: nn.Module,
+    loss: Loss,
+    expected: Results | None = None,
+    yardstick: Results | None = None,
+    least_cosine: float | None = None,
+) -> Rival:
+    """Forward, backward and AdamW, at a learning rate of zero so that every round does the same.
+
+    A cosine leaves out a classifier's gradient, which would outweigh the factors'.
+    """
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    factors = [parameter for name, parameter in named.items() if "classifier" not in name]
+    trained = factors + [parameter for name, parameter in named.items() if "classifier" in name]
     optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True, capturable=trained[0].is_cuda)
 
     def update(grads: Sequence[Tensor]) -> None:
@@ -69,7 +102,8 @@ def step(model: nn.Module, loss: Loss, expected: Results | None = None, yardstic
         optimizer.step()
         optimizer.zero_grad()
 
-    return Rival(lambda: loss(model), trained, expected, update, yardstick=yardstick)
+    judged = expected if least_cosine is None else lambda: expected()[: 1 + len(factors)]
+    return Rival(lambda: loss(model), trained, judged, update, yardstick=yardstick, least_cosine=least_cosine)
 
 
 def frozen_step(setup: Setup, base: nn.Module, loss: Loss, embeddings: Sequence[str]) -> Rival:
@@ -89,4 +123,4 @@ def standard_for(setup: Setup, eager: nn.Module, loss: Loss) -> tuple[Results, R
     same_dtype = functools.cache(step(eager, setup.autocast()(loss)).__call__)
     if setup.precision == "fp32":
         return same_dtype, None
-    return functools.cache(lambda: step(copy.deepcopy(eager).float(), loss)()), same_dtype
+    return functools.cache(lambda: step(twin(eager).float(), loss)()), same_dtype

@@ -24,6 +24,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 class Counted(NamedTuple):
     name: str
     bytes: int
+    is_triton: bool = False
 
 
 def _bytes(*values: object) -> int:
@@ -70,9 +71,10 @@ def idle_kernels(note: Callable[[str, Sequence[object]], object]) -> Iterator[No
 
 def tally(work: Callable[[], object]) -> list[Counted]:
     counted: list[Counted] = []
-    with (
-        idle_kernels(lambda name, args: counted.append(Counted(name.removesuffix("_kernel"), _bytes(args)))),
-        _Tally(counted),
-    ):
+
+    def note(name: str, args: Sequence[object]) -> None:
+        counted.append(Counted(name.removesuffix("_kernel"), _bytes(args), is_triton=True))
+
+    with idle_kernels(note), _Tally(counted):
         work()
     return counted

@@ -10,16 +10,21 @@ from .op_cases import op_cases
 from .results import record, summary
 
 
+def all_cases(config):
+    rivals = set(config.getoption("--rivals")) - set(config.getoption("--without"))
+    setup = replace(Setup.usual(), tiny=config.getoption("--tiny")).with_only(*rivals)
+    return {case.name: case for cases in (model_cases, language_cases, gemm_cases, op_cases) for case in cases(setup)}
+
+
 def pytest_generate_tests(metafunc):
-    setup = replace(Setup.usual(), tiny=metafunc.config.getoption("--tiny"))
-    cases = [*model_cases(setup), *language_cases(setup), *gemm_cases(setup), *op_cases(setup)]
-    metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+    cases = all_cases(metafunc.config)
+    metafunc.parametrize("case", cases.values(), ids=cases)
 
 
-def test_speed(case, benchmark, request, record_property):
+def test_speed(case, benchmark, pytestconfig, record_property):
     race = Race(case)
-    benchmark.pedantic(race.run_round, rounds=race.rounds)
+    benchmark.pedantic(race.run_round, rounds=pytestconfig.getoption("--rounds") or race.rounds)
     result = race.result()
     benchmark.extra_info.update(result)
-    record(request.config.getoption("--results"), case.name, result)
+    record(pytestconfig.getoption("--results"), case.name, result, existing=all_cases(pytestconfig))
     record_property(case.name, summary(result))

@@ -1,7 +1,7 @@
 import json
 
 from ..machine import RESULTS
-from . import accuracy, architectures, host, loading, pool, speed
+from . import accuracy, architectures, host, large_model, loading, pool, speed
 from .page import fill
 
 
@@ -12,8 +12,11 @@ def main() -> None:
     )
     fill("performance.md", "figures", "\n\n".join(map(speed.section, cpus)))
     fill("gpu.md", "figures", "\n\n".join(map(speed.section, gpus)))
+    large = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("large-*.json"))]
+    fill("performance.md", "large", "\n\n".join(map(large_model.section, large)))
     speed.plot(gpus + cpus)
-    fill("gpu.md", "host", host.section(json.loads((RESULTS / "host.json").read_bytes())))
+    times, counts = (json.loads((RESULTS / f"{name}.json").read_bytes()) for name in ("host", "launches"))
+    fill("gpu.md", "host", host.section(times, counts))
     fill("backbones.md", "sweep", architectures.section(json.loads((RESULTS / "architectures.json").read_bytes())))
     loading.write()
     pools = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("pool-*.json"))]

@@ -77,7 +77,7 @@ def test_triton_follows_torchs_matmul_precision():
 def test_a_vit_b_step_on_triton_stays_within_its_launches_and_bytes():
     from benchmarks import host, tally
 
-    steps = host.steps(hf.ViTConfig(), 16, 64, torch.bfloat16)
+    steps = host.vit_steps(hf.ViTConfig(), 16, 64, torch.bfloat16)
     frozen, ours = tally.tally(steps["floor"]), tally.tally(steps["pyfact"])
     assert len(frozen) < len(ours) <= 400
     assert sum(launch.bytes for launch in ours) <= 1.2 * sum(launch.bytes for launch in frozen)
