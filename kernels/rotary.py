@@ -13,6 +13,7 @@ from .operands import load_tile
 from .primitives import store_tile
 from .tiles import power_of_two
 
+_NO_NORM = None, 0.0
 _TILE_ENTRIES = 1024
 
 
@@ -145,7 +146,7 @@ def rotary(
         tuple(sources),
         out if x is None else x,
         tables,
-        *(norms or [(None, 0.0)] * 2),
+        *(norms or (_NO_NORM, _NO_NORM)),
         out,
         rows,
         1 if tables[0] is None else tables[0].shape[:-1].numel(),

@@ -41,8 +41,8 @@ class Answer(NamedTuple):
 
 def is_known() -> bool:
     """Whether the TRL that is loaded has the Function, with these arguments."""
-    function = getattr(sys.modules.get(MODULE), FUNCTION, None)
-    return hasattr(function, "forward") and tuple(inspect.signature(function.forward).parameters)[1:] == Request._fields
+    forward = getattr(getattr(sys.modules.get(MODULE), FUNCTION, None), "forward", None)
+    return forward is not None and tuple(inspect.signature(forward).parameters)[1:] == Request._fields
 
 
 def asking_first(answer: Callable[[Request], Answer | None]) -> AbstractContextManager[object]:

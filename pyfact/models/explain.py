@@ -101,7 +101,9 @@ def _part(route: routes.Route, name: str) -> PartReport:
 def _parts(block: Block, report: BlockReport, taken: list[routes.Route], root: nn.Module) -> tuple[PartReport, ...]:
     names: dict[object, str] = {module: path for path, module in (*root.named_modules(), *block.module.named_modules())}
     names |= {vars(layer)["binding"]: path for path, layer in block.module.named_modules() if "binding" in vars(layer)}
-    weights = [(path, own) for path, layer in block.module.named_modules() for own in parameter_table(layer).values()]
+    weights: list[tuple[str, object]] = [
+        (path, own) for path, layer in block.module.named_modules() for own in parameter_table(layer).values()
+    ]
     names |= {weight.integers: path for path, weight in weights if isinstance(weight, Int8Weight)}
     parts = []
     for route in taken:

@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from .. import backends, checks
 from ..calls.loss import LossCall
+from ..calls.slots import Value
 from ..compat import trl
 from ..compat.modules import COMPILED_CALL
 from ..models.loss.head import head_of, why_stock
@@ -56,7 +57,7 @@ def fused(model: nn.Module) -> Iterator[None]:
             return None
         cap = request.final_logit_softcapping
         dtype = checks.autocast_dtype(request.hidden) or request.hidden.dtype
-        call = LossCall(
+        call = LossCall[Value](
             x=request.hidden,
             weight=request.weight,
             bias=request.bias,

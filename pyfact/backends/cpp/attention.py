@@ -32,8 +32,11 @@ def _attention(call: AttentionCall[Tensor], mask: Tensor | None) -> c.Attention:
     if mask is not None:
         mask = mask.expand(batch, call.heads, queries, call.sources[-1].shape[1])
         described = c.Mask(matrix(mask[0, 0]), mask.stride(0), mask.stride(1))
+    q, k, v = _parts(call, call.sources)
     return c.Attention(
-        *_parts(call, call.sources),
+        q=q,
+        k=k,
+        v=v,
         batch=batch,
         heads=call.heads,
         key_heads=call.key_heads or call.heads,

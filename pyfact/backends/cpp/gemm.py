@@ -99,8 +99,8 @@ class Multiplier:
             start, products = _library_product(out, products, dtype), []
             if out.dtype == dtype and all(extra is None for extra in (low_rank, gathered, bias, scaling, residual)):
                 return out
-        operands = [(with_a_unit_stride(a), with_a_unit_stride(b), *rest) for a, b, *rest in products]
-        terms = [(matrix(a), matrix(b), *rest) for a, b, *rest in operands]
+        operands = [(with_a_unit_stride(a), with_a_unit_stride(b), at, scales) for a, b, at, scales in products]
+        terms = [(matrix(a), matrix(b), column, scales) for a, b, column, scales in operands]
         epilogue = c.Epilogue(maybe(start), maybe(bias), scaling, maybe(residual))
         kernels.gemm(self.machine, matrix(out), terms, low_rank, epilogue, dtype == torch.bfloat16, gathered)
         return out

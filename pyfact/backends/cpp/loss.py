@@ -16,8 +16,8 @@ PADDING = 32  # or the rows of a strip would all fall into the same sets of the 
 class CppLoss(Multiplier):
     def loss(self, call: LossCall[Tensor], save: bool) -> Scores:
         check_labels(call, on_host=True)
-        by_row = [torch.zeros_like(call.labels, dtype=torch.float32) for _ in range(3)]
-        scores = Scores(*by_row, torch.zeros_like(call.x, dtype=torch.float32) if save else by_row[0].new_empty(0))
+        loss, entropy, margin = by_row = [torch.zeros_like(call.labels, dtype=torch.float32) for _ in range(3)]
+        scores = Scores(loss, entropy, margin, loss.new_zeros(call.x.shape if save else (0,)))
         (kept,) = (call.labels != call.ignore_index).nonzero(as_tuple=True)
         for rows in kept.chunk(ceil_div(len(kept), TALLEST)) if len(kept) else ():
             chunk = call._replace(x=call.x[rows].to(call.dtype), labels=call.labels[rows])

@@ -129,12 +129,15 @@ class Part:
 
 
 class _DropoutCall(nn.Module):
+    owner: nn.Module
+    name: str
+
     def __init__(self, owner: nn.Module, name: str) -> None:
         super().__init__()
         vars(self).update(owner=owner, name=name)  # the owner is no child
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.dropout(x, getattr(self.owner, self.name), self.owner.training)  # type: ignore[arg-type, union-attr]
+        return F.dropout(x, getattr(self.owner, self.name), self.owner.training)
 
 
 class InlineDropout(Part):

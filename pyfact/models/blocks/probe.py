@@ -62,8 +62,8 @@ def _compare(block: Block, host_path: str, kind: type[Description], weights: lis
     copied = copies.copy_of(block.module, draw, given)
     for module in copied.modules():
         if hasattr(config := vars(module).get("config"), ATTENTION_IMPLEMENTATION):
-            module.config = copy.deepcopy(config)
-            setattr(module.config, ATTENTION_IMPLEMENTATION, "eager")
+            vars(module)["config"] = config = copy.deepcopy(config)
+            setattr(config, ATTENTION_IMPLEMENTATION, "eager")
     description, host = kind(block._replace(module=copied)), copied.get_submodule(host_path)
     args, kwargs = description.example(draw)
     call = description.read(args, kwargs)

@@ -49,10 +49,11 @@ class _EitherWay(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         if not _is_watched(ctx.logits):
             return grad, None, None, None
+        (labels,) = ctx.saved_tensors
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             logits = ctx.logits.to(grad.dtype, copy=True)
-            losses = F.cross_entropy(logits, *ctx.saved_tensors, ignore_index=ctx.ignore_index, reduction="none")
+            losses = F.cross_entropy(logits, labels, ignore_index=ctx.ignore_index, reduction="none")
         return None, torch.autograd.grad(losses, logits, grad, create_graph=create_graph)[0], None, None
 
 
@@ -73,7 +74,7 @@ def fused_cross_entropy(
     logits: "Logits", target: Tensor, *, ignore_index: int, reduction: str, **options: object
 ) -> Tensor | None:
     """None if torch's is to run. It takes the arguments as `F.cross_entropy` hands them to a subclass."""
-    pending = getattr(logits, "pending", None)
+    pending = getattr(logits, "pending", None)  # only the target may be such logits
     if pending is None or not pending.head.awaits_loss:
         return None
     head = pending.head

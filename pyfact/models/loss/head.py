@@ -4,6 +4,7 @@ import functools
 import inspect
 import threading
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -42,10 +43,10 @@ def why_stock(holder: Holder, head: nn.Module | None) -> str | None:
         return "the head has a hook"
     if is_offloaded(head) or is_managed_by_fsdp(head):
         return "the head is offloaded or sharded"
-    return why_not_frozen(head.weight, head.bias)  # type: ignore[arg-type]
+    return why_not_frozen(head.weight, head.bias)
 
 
-def _is_plain_linear(head: nn.Module) -> bool:
+def _is_plain_linear(head: nn.Module) -> TypeGuard[nn.Linear]:
     return type(head).forward is nn.Linear.forward and is_as_written(nn.Linear) and not has_foreign_forward(head)
 
 

@@ -4,6 +4,7 @@ They stand below autograd, which so builds the graph that it always has. Casts, 
 and not run. Any other op gets the values, and returns a plain tensor.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -38,6 +39,7 @@ _DIRECT |= {"__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__"
 class Logits(Tensor):
     pending: Pending
     parent: "Logits | None"
+    is_traced = False  # the compiler's, which only wrap their values
 
     @staticmethod
     def like(layout: Tensor, device: torch.device, pending: Pending, parent: "Logits | None") -> "Logits":
@@ -50,28 +52,26 @@ class Logits(Tensor):
     def read(self) -> Tensor:
         return self.pending.read().as_strided(*Geometry.of(self))
 
-    @property
+    @functools.cached_property
     def computed(self) -> Tensor:
-        if "known" not in vars(self):
-            self.known = self.read()
-        return self.known
+        """What compiled code reads, when it is given these logits."""
+        return self.read()
 
-    def __tensor_flatten__(self):
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["computed"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner, context, shape, strides):
-        v = inner["computed"]
-        logits = as_wrapper(Logits, shape, strides, v.storage_offset(), dtype=v.dtype, device=v.device)
-        logits.known = v
-        return logits
+    def __tensor_unflatten__(
+        inner: Mapping[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
+    ) -> "Logits":
+        return _traced(inner["computed"], shape, strides)
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or any(not hasattr(e, "pending") for e in _logits_among(args, kwargs)):
+        if torch.compiler.is_compiling() or any(each.is_traced for each in _logits_among(args, kwargs)):
             with without_subclass_functions():
                 return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
@@ -94,10 +94,10 @@ class Logits(Tensor):
         cls, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(not hasattr(e, "pending") for e in _logits_among(args, kwargs)):
-            args, kwargs = tree_map_only(Logits, lambda e: e.known, (args, kwargs))
-            r = op(*args, **kwargs)
-            return Logits.__tensor_unflatten__({"computed": r}, None, r.shape, r.stride()) if op.is_view else r
+        if any(each.is_traced for each in _logits_among(args, kwargs)):
+            args, kwargs = tree_map_only(Logits, lambda each: each.computed, (args, kwargs))
+            result = op(*args, **kwargs)
+            return _traced(result, result.shape, result.stride()) if op.is_view else result
         if op.has_kernel_for_dispatch_key(COMPOSITE):  # in inference mode, nothing has taken it apart
             return decomposed(op, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
@@ -109,6 +109,13 @@ class Logits(Tensor):
             each.pending.head.step_aside(f"the model reads its logits, with {op.overloadpacket.__name__}")
         args, kwargs = tree_map_only(Logits, Logits.read, (args, kwargs))
         return op(*args, **kwargs)  # for an op that writes in place, torch returns the caller's own tensor
+
+
+def _traced(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Logits:
+    logits = as_wrapper(Logits, shape, strides, values.storage_offset(), dtype=values.dtype, device=values.device)
+    logits.is_traced = True
+    logits.computed = values
+    return logits
 
 
 def _logits_among(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Logits]:

@@ -1,7 +1,7 @@
 """A guess at an attention's insides from its modules and settings, and what one call then computes."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -121,7 +121,7 @@ class Insides:
             return reason
         if arithmetic.rotates and (reason := self._why_not_tables(kwargs.get(TABLES), hidden)):
             return reason
-        cos, sin = kwargs[TABLES] if arithmetic.rotates else (None, None)  # type: ignore[misc]
+        cos, sin = cast(tuple[Tensor, Tensor], kwargs[TABLES]) if arithmetic.rotates else (None, None)
         return Attending(
             heads=self.heads,
             scale=getattr(module, self.scale_name) if self.scale_name else None,

@@ -137,7 +137,8 @@ class _Trial:
 def _search(insides: Insides, code: AttentionCode, table_width: int | None) -> Arithmetic | str:
     copied = _narrow_copy(insides, copies.drawing())
     kinds = ["plain"] * (not insides.cross) + ["pair"] * code.knows_pairs if code.takes_cache else []
-    trials = [_Trial(copied, code, table_width, cache) for cache in ("training", *(kinds or [None]))]
+    caches: list[str | None] = ["training", *kinds] if kinds else ["training", None]
+    trials = [_Trial(copied, code, table_width, cache) for cache in caches]
     functions = {name for trial in trials for name in trial.functions}
     if unknown := sorted(functions - _SMOOTH):
         return f"it computes with {unknown[0]}"
