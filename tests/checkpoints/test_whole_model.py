@@ -80,7 +80,8 @@ def test_added_tokens_cost_their_own_rows(root, has_files, tmp_path):
 def test_a_pooler_that_the_checkpoint_lacks(root, prepare, tmp_path):
     model = nudged(pyfact.apply(prepare(opened(root, "no pooler")), TT))
     pyfact.save_adapter(model, tmp_path)
-    assert torch.equal(logits(pyfact.load_adapter(opened(root, "no pooler"), tmp_path)), logits(model))
+    backbone = prepare(opened(root, "no pooler"))  # on AVX2, MKL's sums depend on a weight's alignment
+    assert torch.equal(logits(pyfact.load_adapter(backbone, tmp_path)), logits(model))
 
 
 def test_block_weights_that_the_checkpoint_lacks(root, tmp_path):

@@ -38,7 +38,7 @@ def flat(gradients):
 @pytest.mark.parametrize("backend", ["cpp", "triton"])
 def test_a_back_end_agrees_with_the_reference(backend, name, autocast, launches):
     """A sum in another order can tip a rounding, so they agree to no more than a rounding."""
-    expected, model, run = quantised(name, dtype=torch.float64), quantised(name), runner(name)
+    expected, model, run = quantised(name).double(), quantised(name), runner(name)
     with pyfact.use_backend("reference"):
         wanted = run(expected)
         wanted_gradients = zoo.gradients(expected, wanted)

@@ -80,7 +80,8 @@ def test_a_block_is_one_node_on_cpp(name, launches):
     model = zoo.adapted(name, FACT)
     launches.clear()
     zoo.run(model).sum().backward()
-    assert launches == ["cpp"] * 2 * len(blocks_of(model))
+    nodes = len(blocks_of(model)) + (name == "blip_vqa")  # its head and loss are one more
+    assert launches == ["cpp"] * 2 * nodes
 
 
 HIDDEN_DROPOUT = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.3}

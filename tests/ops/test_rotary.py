@@ -78,7 +78,7 @@ def test_in_one_node_with_attention(normed, backend, attending):
     def chain(backend, **arguments):
         program = Program(backend)
         rotated = program.add(call_on(**arguments))
-        return program.finish(program.add(attending((rotated,), 4, 0.3, causal=True, key_heads=2)))
+        return program.finish([program.add(attending((rotated,), 4, 0.3, causal=True, key_heads=2))])
 
     def expected(**arguments):
         q, k, v = plain(**arguments).unflatten(-1, (8, -1)).transpose(1, 2).split([4, 2, 2], 1)
