@@ -49,7 +49,6 @@ bool cpu_runs(int level) {
 
 const char* cpu_kind() {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("znver1")) return "zen1";
   if (__builtin_cpu_is("amd")) return "amd";
 #endif
   return "other";

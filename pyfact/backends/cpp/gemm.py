@@ -29,8 +29,7 @@ class GemmRule(NamedTuple):
 OWN_GEMM = (
     GemmRule(level="amx", cpu_kind=None, dtype=torch.bfloat16),
     GemmRule(level="avx512", cpu_kind=None, dtype=torch.float32),
-    GemmRule(level="avx512", cpu_kind="amd", dtype=None),
-    GemmRule(level=None, cpu_kind="zen1", dtype=None),
+    GemmRule(level="avx2", cpu_kind="amd", dtype=None),
 )
 
 
@@ -69,9 +68,8 @@ class Multiplier:
     def __init__(self, variant: str) -> None:
         self.level = variant if variant in LEVELS else LEVELS[-1]
         self.own_gemm = {dtype: variant in LEVELS or (not variant and own_gemm_is_faster(dtype)) for dtype in DTYPES}
-        self.own_gemm_on_few_rows = (
-            variant in LEVELS or kernels.cpu_kind() != "other"
-        )  # on Intel, MKL is as quick at those
+        # On Intel, MKL is as quick at those.
+        self.own_gemm_on_few_rows = variant in LEVELS or kernels.cpu_kind() == "amd"
 
     @property
     def machine(self) -> c.Machine:
