@@ -59,6 +59,8 @@ accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy.images $(ARGS)
 	$(BIN)/python -m benchmarks.accuracy.recipe $(ARGS)
 	$(BIN)/python -m benchmarks.accuracy.questions $(ARGS)
+	$(BIN)/python -m benchmarks.accuracy.gradients $(ARGS)
+	$(BIN)/python -m benchmarks.accuracy.int8 $(ARGS)
 	$(BIN)/python -m benchmarks.report
 
 sweep: $(INSTALLED)

@@ -1,8 +1,14 @@
 import json
 
+from ..accuracy.common import Runs
 from ..machine import RESULTS
-from . import accuracy, architectures, host, large_model, loading, pool, speed
+from . import accuracy, architectures, host, int8, large_model, loading, pool, speed
 from .page import fill
+
+
+def runs_of(experiment: str) -> Runs | None:
+    file = RESULTS / f"accuracy-{experiment}.json"
+    return json.loads(file.read_bytes()) if file.exists() else None
 
 
 def main() -> None:
@@ -21,8 +27,8 @@ def main() -> None:
     loading.write()
     pools = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("pool-*.json"))]
     fill("pool.md", "figures", "\n\n".join(map(pool.section, pools)))
-    files = [RESULTS / f"accuracy-{name}.json" for name in ("images", "questions", "recipe")]
-    accuracy.write(*(json.loads(file.read_bytes()) if file.exists() else None for file in files))
+    accuracy.write(runs_of("images"), runs_of("questions"), runs_of("recipe"))
+    int8.write(runs_of("gradients"), runs_of("int8"))
 
 
 main()

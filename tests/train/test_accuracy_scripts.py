@@ -8,8 +8,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import common, images, questions, recipe
+from benchmarks.accuracy import common, images, int8, questions, recipe
 from benchmarks.report.accuracy import accuracy_table, by_method, recipe_table
+from benchmarks.report.int8 import training_table
 
 
 @pytest.fixture
@@ -115,3 +116,13 @@ def test_the_table_has_the_mean_and_spread_over_seeds():
     runs = {f"a/test/{seed}": {"accuracy": score, "parameters": 1234} for seed, score in enumerate((0.5, 0.6, 0.7))}
     groups = by_method({"runs": runs | {"a/validation/1": {"accuracy": 1.0}}}, r"(.*)/test/\d+")
     assert accuracy_table(groups).endswith("| a | 1,234 | 60.0 ± 10.0 | 50.0, 60.0, 70.0 |")
+
+
+@pytest.mark.slow
+def test_the_int8_experiment_scores_each_adapter_on_both_backbones(vit, data):
+    int8.main(arguments(vit, data, train_images=20, test_images=10, seeds=1))
+    runs = runs_in(data)
+    assert set(runs) == {"bf16/0", "int8/0"} and runs["bf16/0"]["loss"] != runs["int8/0"]["loss"]
+    runs["int8/0"] |= {"accuracy": 0.25, "on_plain": 0.5}
+    *_, on_int8, on_plain = training_table({"runs": runs}).splitlines()
+    assert "int8 backbone | 25.0" in on_int8 and "plain backbone | 50.0" in on_plain
