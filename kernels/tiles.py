@@ -122,6 +122,11 @@ def gemm_register_limit(tiles: Tiles, rank: int) -> int | None:
     return None if tiles.m == 128 and rank % 8 == 0 else ALL_REGISTERS
 
 
+def int8_register_limit(tiles: Tiles, reach: int) -> int | None:
+    """With more than one step of the update in its epilogue, two blocks on a multiprocessor may spill."""
+    return gemm_register_limit(tiles, reach) if reach <= 16 else ALL_REGISTERS
+
+
 def bottleneck_tiles(dtype: torch.dtype, width: int, bottleneck: int, activation: str) -> Tiles | None:
     """`n` holds the whole bottleneck; None if that does not fit on chip."""
     n = max(16, power_of_two(bottleneck))

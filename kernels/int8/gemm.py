@@ -12,7 +12,7 @@ from ..launch import launch
 from ..operands import bias_row, diagonal_tile, load_tile, locate, scaled
 from ..primitives import cast, dot, store_tile, triton_dtype
 from ..product import Frozen, Product, Scaling, Side, edges, widths_between
-from ..tiles import gemm_register_limit, int8_tiles
+from ..tiles import int8_register_limit, int8_tiles
 from .hadamard import BLOCK, hadamard_block, rotate
 from .rounding import Bands, Rounded, inner_and_outer_bands
 
@@ -180,6 +180,7 @@ def int8_gemm(out: Tensor, product: Product, rounded: Rounded, scaling: Scaling,
     inner, outer = inner_and_outer_bands(product)
     tiles = int8_tiles(product, widths_between(inner.padded), is_scaled=scaling.factor is not None)
     tile_edges = edges([ceil_div(width, tiles.n) for width in widths_between(outer.edges)])
+    reach = _reach(layout.outer, outer)
     if rounded.transposed is not None:
         frozen = Frozen((rounded.transposed,), frozen.biases)
     launch(
@@ -191,10 +192,10 @@ def int8_gemm(out: Tensor, product: Product, rounded: Rounded, scaling: Scaling,
         product.rows,
         product.tokens,
         LAYOUT=layout,
-        GRID=Grid(inner, outer, tile_edges, _reach(layout.outer, outer)),
+        GRID=Grid(inner, outer, tile_edges, reach),
         DTYPE=triton_dtype(product.dtype),
         TILES=tiles,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        maxnreg=gemm_register_limit(tiles, layout.outer.rank),
+        maxnreg=int8_register_limit(tiles, reach),
     )
