@@ -72,14 +72,13 @@ def test_a_trainer_makes_logits_only_for_predictions(bf16, tmp_path, reads):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_compiled_code_around_the_model_or_after_it(fullgraph):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiled_code_around_the_model_or_after_it(compiler, fullgraph):
     torch.compiler.reset()
     model = adapted()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
     expected = with_gradient(model, model(IDS, labels=LABELS).loss)
     for found, wanted in zip(with_gradient(model, compiled(IDS, labels=LABELS).loss), expected, strict=True):
         assert_near(found, wanted, 1e-5)
-    own_loss = torch.compile(
-        lambda logits: logits.float().logsumexp(-1).mean(), backend="aot_eager", fullgraph=fullgraph
-    )
+    own_loss = torch.compile(lambda logits: logits.float().logsumexp(-1).mean(), backend=compiler, fullgraph=fullgraph)
     assert_as_stock(model, lambda: own_loss(model(IDS, labels=LABELS).logits))

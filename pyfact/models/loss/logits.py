@@ -57,14 +57,15 @@ class Logits(Tensor):
         """What compiled code reads, when it is given these logits."""
         return self.read()
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Logits({self.computed!r})" if self.is_traced else super().__repr__()
+
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["computed"], None
 
     @staticmethod
-    def __tensor_unflatten__(
-        inner: Mapping[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
-    ) -> "Logits":
-        return _traced(inner["computed"], shape, strides)
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: object) -> "Logits":
+        return _traced(inner["computed"])
 
     @classmethod
     def __torch_function__(
@@ -97,7 +98,7 @@ class Logits(Tensor):
         if any(each.is_traced for each in _logits_among(args, kwargs)):
             args, kwargs = tree_map_only(Logits, lambda each: each.computed, (args, kwargs))
             result = op(*args, **kwargs)
-            return _traced(result, result.shape, result.stride()) if op.is_view else result
+            return tree_map_only(Tensor, _traced, result) if op.is_view else result
         if op.has_kernel_for_dispatch_key(COMPOSITE):  # in inference mode, nothing has taken it apart
             return decomposed(op, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
@@ -111,8 +112,9 @@ class Logits(Tensor):
         return op(*args, **kwargs)  # for an op that writes in place, torch returns the caller's own tensor
 
 
-def _traced(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Logits:
-    logits = as_wrapper(Logits, shape, strides, values.storage_offset(), dtype=values.dtype, device=values.device)
+def _traced(values: Tensor) -> Logits:
+    layout = values.shape, values.stride(), values.storage_offset()
+    logits = as_wrapper(Logits, *layout, dtype=values.dtype, device=values.device)
     logits.is_traced = True
     logits.computed = values
     return logits
