@@ -37,7 +37,9 @@ def tokens(model):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(tokens(model)).logits.float()
+    """On several rows, since a classifier's two logits may both be near zero."""
+    rows = torch.cat([tokens(model).roll(shift, 1)[:, :4] for shift in range(6)])
+    return model.eval()(rows).logits.float()
 
 
 class Series:

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import pyfact
-from pyfact import FacTConfig, UniAdapterConfig
+from pyfact import FacTConfig, UniAdapterConfig, processor
 from tests import zoo
 from tests.oracle import GPU
 
@@ -30,7 +30,8 @@ def deterministic():
         (UniAdapterConfig(128, activation="gelu"), "triton"),
     ],
 )
-def test_a_block_on_triton_is_right_and_repeats(config, backend, deterministic):
+def test_a_block_on_triton_is_right_and_repeats(config, backend, deterministic, monkeypatch):
+    monkeypatch.setattr(processor, "is_native", lambda dtype: True)  # or the yardstick would be in fp32 on AVX2
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_attention_heads": max(2, WIDTH // 64)}
     model = hf.ViTModel(hf.ViTConfig(**sizes, num_hidden_layers=1), add_pooling_layer=False).to(GPU, torch.bfloat16)
     pyfact.apply(model, config).train()
