@@ -1,6 +1,7 @@
 """`quantize`: the blocks' weights in int8."""
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .checkpoints.int8 import keep_as_plain_tensors
+from .checkpoints.int8 import is_kept_as_plain_tensors, keep_as_plain_tensors
 from .compat.modules import CONVERT, convert_as_written, parameter_table
 from .mapped_files import MappedFiles
 from .models.blocks.fusion import forget_weights
 from .models.discovery.family import Block, find_blocks, package_of
 from .models.lifecycle import Model
+from .models.massive import massive_linears
 from .models.methods.adaptable import lookalikes_in
 from .models.methods.fact_choice import listed
 from .models.state.fingerprint import fingerprint_of
@@ -22,12 +24,13 @@ from .models.state.holder import find_holders, unwrap
 from .models.state.provenance import Provenance
 from .models.state.tensors import is_sharded, joined, own_modules, parameters_by_path
 from .nn.frozen import is_conv1d, is_linear
-from .weights import bits_of, int8, rotated
+from .weights import bits_of, rotated
 from .weights.base import is_plain_tensor
 from .weights.int8 import Int8Weight
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _OF_AN_ATTENTION = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+_MASSIVE_SHARE = 0.05  # the most entries that stay in floats for the sake of massive activations
 
 
 class _Seat(NamedTuple):
@@ -123,6 +126,16 @@ def _check_values(seat: _Seat) -> None:
         raise ValueError(f"cannot quantize: {seat.path} holds NaN or infinity")
 
 
+def _massive(root: nn.Module, groups: Sequence[Sequence[_Seat]], files: MappedFiles) -> set[int]:
+    """The ids of the weights that stay in floats, since their rounding would be multiplied by massive activations."""
+    sizes = {id(first.weight): first.weight.numel() for first, *_ in groups}
+    weights = {seat.layer: id(seat.weight) for group in groups for seat in group if seat.name == "weight"}
+    ranked = dict.fromkeys(weights[linear] for linear in massive_linears(root, weights, files.release))
+    totals = itertools.accumulate(sizes[weight] for weight in ranked)
+    room = _MASSIVE_SHARE * sum(sizes.values())
+    return {weight for weight, total in zip(ranked, totals, strict=True) if total <= room}
+
+
 def _convert(layer: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """A move or a cast. torch swaps such a weight's contents, and will not once the compiler refers to it weakly."""
     table = parameter_table(layer)
@@ -137,8 +150,13 @@ def _replace(seats: Sequence[_Seat], files: MappedFiles) -> None:
     weight = seats[0].weight
     quantised = nn.Parameter(Int8Weight.of(weight, is_conv1d(seats[0].layer)), requires_grad=False)
     files.release(weight)
+    for seat in seats:
+        parameter_table(seat.layer)[seat.name] = quantised
+
+
+def _take_over(seats: Sequence[_Seat]) -> None:
+    """Also for a weight that stays in floats: a `state_dict` may bring it in int8."""
     for layer, name in dict.fromkeys((seat.layer, seat.name) for seat in seats):
-        parameter_table(layer)[name] = quantised
         vars(layer).setdefault(CONVERT, functools.partial(_convert, layer))
         keep_as_plain_tensors(layer, name)
 
@@ -146,15 +164,16 @@ def _replace(seats: Sequence[_Seat], files: MappedFiles) -> None:
 def quantize(model: Model) -> Model:
     """Keeps the weights of the blocks' linears in int8 only, and has them multiply in int8 in both directions.
 
-    It works in place, before or after `apply` or `load_adapter`, and cannot be undone. Weights that are in int8
-    already stay as they are. If it raises, it has changed nothing.
+    It works in place, before or after `apply` or `load_adapter`, and cannot be undone. A language model runs once on a
+    few tokens, and the linears that carry its massive activations stay in floats. A second call leaves the work of
+    the first as it is. If it raises, it has changed nothing.
     """
     root = unwrap(model)
     _check_backbone(root)
     blocks = find_blocks(root)
     left = {joined(b.path, path): reason for b in blocks for path, reason in lookalikes_in(b.module).items()}
     every = _seats(root, blocks, left)
-    seats = [seat for seat in every if not int8.holds(seat.weight)]
+    seats = [seat for seat in every if not is_kept_as_plain_tensors(seat.layer, seat.name)]
     for seat in seats:
         _check_storage(seat)
     left |= _why_left(root, blocks, seats)
@@ -171,7 +190,12 @@ def quantize(model: Model) -> Model:
             files.release(first.weight)
         if left:
             warnings.warn(f"these stay in floats: {listed(left)}", stacklevel=2)
+        massive = _massive(root, list(by_weight.values()), files) if by_weight else set()
         forget_weights(blocks)
-        for tied in by_weight.values():
-            _replace(tied, files)
+        for weight, tied in by_weight.items():
+            if weight in massive:
+                tied[0].weight.requires_grad_(False)
+            else:
+                _replace(tied, files)
+            _take_over(tied)
     return model

@@ -14,9 +14,11 @@ from safetensors.torch import load, save
 from torch import nn
 
 import pyfact
+from benchmarks.accuracy import gradients
 from pyfact import FacTConfig, UniAdapterConfig
 from pyfact.calls import linear
 from pyfact.formats import FORMATS
+from pyfact.models import massive
 from pyfact.models.discovery.family import find_blocks
 from pyfact.nn.frozen import is_linear, stored_weight
 from pyfact.weights import rotated
@@ -359,3 +361,62 @@ def test_explain_says_what_is_multiplied_in_int8(fuses):
     parts = [part for part in report.blocks[0].parts if part.codec == "int8"]
     assert len(parts) == 6 and not any(part.is_dequantised for part in parts)
     assert "multiplied in int8" in str(report) and "dequantised" not in str(report)
+
+
+def deep_llama(massive_layers=()):
+    """In these layers, one neuron fires for the first of the tokens that `quantize` tries."""
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**architectures.GROUPED | {"num_hidden_layers": 8}))
+    embedding = model.get_input_embeddings().weight.data
+    embedding[:, 0] = 0
+    embedding[len(embedding) // (massive.TOKENS + 2), 0] = 10
+    for strength, index in enumerate(massive_layers, 1):
+        mlp = model.model.layers[index].mlp
+        mlp.gate_proj.weight.data[0, 0] = mlp.up_proj.weight.data[0, 0] = strength
+        mlp.down_proj.weight.data[:, 0] = 0
+    return model
+
+
+def in_floats(model):
+    linears = [name for name, _ in model.named_parameters() if name.endswith("_proj.weight")]
+    return [name for name in linears if name not in in_int8(model)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_linears_of_massive_activations_stay_in_floats(adapted):
+    model = deep_llama([2]).train()
+    model = pyfact.apply(model, TT) if adapted else model
+    state = torch.get_rng_state()
+    pyfact.quantize(pyfact.quantize(model))
+    assert in_floats(model) == ["model.layers.2.mlp.down_proj.weight"]
+    assert torch.equal(state, torch.get_rng_state()) and all(module.training for module in model.modules())
+    report = pyfact.explain(model if adapted else pyfact.apply(model, TT), **architectures.inputs("llama"))
+    assert all(block.fused for block in report.blocks)
+
+
+def test_the_most_massive_takes_the_room_that_there_is():
+    kept = in_floats(pyfact.quantize(deep_llama(range(8))))
+    assert kept == ["model.layers.7.mlp.down_proj.weight"]
+
+
+def test_a_state_dict_brings_its_own_choice_of_them():
+    source, target = (adapt(pyfact.quantize(deep_llama([index]))).eval() for index in (2, 5))
+    run = runner("llama")
+    for _ in range(3):  # so that its calls are recorded
+        run(target)
+    target.load_state_dict(source.state_dict())
+    assert in_floats(target) == in_floats(source) and torch.equal(run(target), run(source))
+
+
+def test_a_tower_that_needs_more_than_tokens_is_named(monkeypatch):
+    model = deep_llama([2])
+    monkeypatch.setattr(model.model, "forward", lambda input_ids, picture: None)
+    with pytest.warns(UserWarning, match="LlamaModel does not run on tokens alone .*picture"):
+        assert not in_floats(pyfact.quantize(model))
+
+
+@pytest.mark.pretrained
+def test_the_gradient_of_a_pretrained_language_model():
+    cosines = gradients.cosines(gradients.TRIALS["SmolLM2-135M, TT"])
+    assert min(cosines.values()) >= 0.99, cosines
