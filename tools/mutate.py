@@ -100,6 +100,7 @@ CPP = [
     Bug("csrc/hadamard.h", "block[i] - block[partner]", "block[partner] - block[i]", INT8, "bits"),
     Bug("csrc/ops/rounding.h", "source.from(r.column)", "source", INT8, "unequal and cpp"),
     Bug("csrc/ops/rank_space.h", "(count_ == 1 ? 0 : n)", "0", CALLS, "epilogue and cpp"),
+    Bug("csrc/isa/parts/saturating_int8.h", "(pair_sums) > 128", "(pair_sums) > 129", INT8, "saturation and avx2"),
     Bug("csrc/isa/parts/widened_int8.h", "(Bits)(in_high_byte >> 8)", "(Bits)in_high_byte >> 8", INT8, "portable"),
     Bug("csrc/gemm/finish.h", "{row_of(g.bias, 0, columns.begin)", "{row_of(g.bias, 0)", CALLS, "unequal and cpp"),
     Bug("csrc/gemm/few_rows.h", "if (rest > 0) step(", "if (rest < 0) step(", GEMM, "row"),

@@ -13,14 +13,14 @@ constexpr Index kWidest = 768;                   // columns at a time: a strip o
 constexpr Index kFewRows = 8;                    // up to here, packing a weight costs more than it saves
 constexpr Index kPackingInRows = 64;             // packing a panel takes about as long as this many rows do
 
-// Half of L2; the rest is for the rows that stream through.
+// Half of L2; the rest is for the rows that stream through. In a small L2, reading those again costs more than a miss.
 inline Index packing_budget_words() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const Index bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #else
   const Index bytes = 0;
 #endif
-  return min(max(bytes, 512 << 10), 2 << 20) / 8;
+  return min(max(bytes, 800 << 10), 2 << 20) / 8;
 }
 
 inline Index end_of(const Term& term) { return term.column + term.b.values.columns; }

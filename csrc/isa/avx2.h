@@ -24,8 +24,6 @@ PYFACT_INLINE Bytes to_int8(Vec v) {
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
 }
 
-PYFACT_INLINE Ints multiply_pairs(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-
 PYFACT_INLINE Vec from_f16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 PYFACT_INLINE Halves to_f16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -33,4 +31,4 @@ PYFACT_INLINE void release_registers() {}
 
 }  // namespace pyfact::PYFACT_LEVEL
 
-#include "isa/parts/widened_int8.h"  // it builds on the above
+#include "isa/parts/saturating_int8.h"  // it builds on the above

@@ -226,6 +226,20 @@ def test_sums_of_extreme_values_are_exact(width, rows, backend):
         assert_near(both_ways(narrow, wide, flipped, backend)[1], sign * total, tolerance)
 
 
+@pytest.mark.parametrize("backend", CPU_LEVELS)
+def test_pairs_on_either_side_of_saturation_are_exact(backend):
+    """On AVX2, 255 times a pair's sum fits in 16 bits up to a sum of 128."""
+    whole = torch.randint(-127, 128, (255, 576)).double()
+    whole[:, 0] = 127  # so that each row's scale is 1
+    whole[:, 300] = torch.arange(-127, 128)
+    whole[:, 301] = 64 * whole[:, 300].sign()
+    values = torch.randint(-127, 128, (64, 576), dtype=torch.int8)
+    values[:, 300:302] = 127
+    weight = Weight(values, (torch.ones(64),), rotated.Codec(rotated.CODEC, (64, 576)))
+    y = both_ways(rotate(whole).float(), random(255, 64), weight, backend)[0]
+    assert_near(y, rotate(whole @ values.double().T).float(), 0)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("rows", [6, 40])
 @pytest.mark.slow_if(backend=["triton"], rows=[40])

@@ -1,5 +1,4 @@
 // int8 on a CPU that has no exact instruction for it. The level gives `multiply_pairs`.
-// AVX2's product of bytes saturates, and the way around that takes more instructions than 16-bit entries do.
 #pragma once
 
 #include "isa/parts/dot.h"
