@@ -57,7 +57,9 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _rotate_both_sides(matrix: Tensor) -> Tensor:
-    return rotate(rotate(matrix).T).T
+    """H matrix H. Through a transpose, the second product would take many times as long."""
+    rows = F.pad(rotate(matrix), (0, 0, 0, padded(len(matrix)) - len(matrix)))
+    return (_hadamard(rows) @ rows.unflatten(0, (-1, BLOCK))).flatten(0, 1)
 
 
 def _strips(height: int, width: int) -> list[slice]:
