@@ -108,7 +108,7 @@ def load_peft(folder: Path) -> nn.Module:
     config = peft.LoraConfig(r=RANK, target_modules="all-linear")
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     for parameter in model.parameters():
-        if parameter.requires_grad:  # on a quantised layer PEFT leaves them in fp32, which is slower
+        if parameter.is_floating_point():  # the factors come in fp32 and the head in bf16, and either may be slow
             parameter.data = parameter.data.to(_product_dtype())
     return model
 
