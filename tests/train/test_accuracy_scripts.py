@@ -120,7 +120,7 @@ def test_the_table_has_the_mean_and_spread_over_seeds():
 
 @pytest.mark.slow
 def test_the_int8_experiment_scores_each_adapter_on_both_backbones(vit, data):
-    int8.main(arguments(vit, data, train_images=20, test_images=10, seeds=1))
+    int8.main(arguments(vit, data, train_images=20, test_images=10, seeds=1, epochs=3))  # the head starts at zero
     runs = runs_in(data)
     assert set(runs) == {"bf16/0", "int8/0"} and runs["bf16/0"]["loss"] != runs["int8/0"]["loss"]
     runs["int8/0"] |= {"accuracy": 0.25, "on_plain": 0.5}
