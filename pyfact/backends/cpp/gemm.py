@@ -20,7 +20,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class GemmRule(NamedTuple):
     """Where our GEMM is the faster. None stands for any."""
 
-    level: str | None
+    level: str
     cpu_kind: str | None
     dtype: torch.dtype | None
 
@@ -36,7 +36,7 @@ OWN_GEMM = (
 def own_gemm_is_faster(dtype: torch.dtype) -> bool:
     """It always is for a dtype that torch would emulate."""
     return not processor.is_native(dtype) or any(
-        rule.level in (None, *LEVELS) and rule.cpu_kind in (None, kernels.cpu_kind()) and rule.dtype in (None, dtype)
+        rule.level in LEVELS and rule.cpu_kind in (None, kernels.cpu_kind()) and rule.dtype in (None, dtype)
         for rule in OWN_GEMM
     )
 
