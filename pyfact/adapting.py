@@ -10,7 +10,7 @@ from .models.methods import method_of
 from .models.state.fingerprint import fingerprint_of
 from .models.state.head_search import find_heads
 from .models.state.holder import unwrap
-from .nn.factors import initialize
+from .nn.starts import draw
 
 
 def apply(model: Model, config: Config) -> Model:
@@ -25,7 +25,7 @@ def apply(model: Model, config: Config) -> Model:
     fitting = lifecycle.fit(root, blocks, config, choice.placements, heads)
     if choice.left_out:
         warnings.warn(choice.left_out, stacklevel=2)
-    initialize(fitting.holder)
+    draw(fitting.holder, config)
     fitting.attach(fingerprint_of(root, found))
     join_saves(root, fitting.holder, blocks)
     return model

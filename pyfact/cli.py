@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from . import checks
 from .backends import why_not
+from .formats.starts import INITS
 from .info import report
 from .train.notes import is_main_process, printable, some
 from .train.settings import METHODS, make_settings
@@ -24,6 +25,7 @@ app = typer.Typer(
 
 Model = Annotated[str | None, Option(help="A Hub id or a folder.")]
 Method = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Default: tt for classes, uniadapter for text.")]
+Init = Annotated[str | None, Option(help=f"How TT and Tucker start: {', '.join(INITS)}. Default: the first.")]
 Epochs = Annotated[int | None, Option(help="Default: 8, or the preset's.")]
 ImageSize = Annotated[int | None, Option(help="Pixels a side. Default: the model's; four patches for the digits.")]
 BatchSize = Annotated[int | None, Option(help="Over all processes. Default: 32, or the preset's.")]
@@ -53,6 +55,7 @@ def finetune(
     method: Method = None,
     rank: Annotated[int | None, Option(help="FacT's rank (default 8), or UniAdapter's bottleneck (64).")] = None,
     scale: Annotated[float | None, Option(help="Default: 1 for FacT, 0.1 for UniAdapter.")] = None,
+    init: Init = None,
     dropout: Annotated[float | None, Option(help="FacT's rank-space dropout. Default: 0.")] = None,
     drop_path: Annotated[float | None, Option(help="Stochastic depth in the last block. Default: 0.")] = None,
     epochs: Epochs = None,

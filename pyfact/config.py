@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from . import checks
 from .formats import FORMATS
+from .formats.starts import INITS
 
 ROLES = ("q", "k", "v", "o", "gate", "up", "down", "cross_q", "cross_k", "cross_v", "cross_o")
 
@@ -43,6 +44,7 @@ class FacTConfig:
         towers: the encoders to adapt, such as "vision"; None takes all.
         head: paths of the modules and parameters to train and save with the factors; None finds the task head.
         fuse_blocks: whether known blocks run with their norms, GELU and residuals fused.
+        init: how TT and Tucker draw their factors: "xavier", or "authors" for the start of the paper's code.
     """
 
     format: str = "tt"
@@ -53,9 +55,11 @@ class FacTConfig:
     towers: Sequence[str] | None = None
     head: Sequence[str] | None = None
     fuse_blocks: bool = True
+    init: str = "xavier"
 
     def __post_init__(self) -> None:
         checks.check_choice("format", self.format, list(FORMATS))
+        checks.check_choice("init", self.init, INITS)
         if isinstance(self.rank, list | tuple):
             object.__setattr__(self, "rank", tuple(self.rank))
             if len(self.rank) != FORMATS[self.format].rank_count:

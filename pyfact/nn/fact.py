@@ -11,7 +11,8 @@ from ..compat.torch import is_in_backward
 from ..config import FacTConfig
 from ..weights import int8
 from .binding import Binding, shared_factors, slot_factors
-from .factors import initialize, tensor_of
+from .factors import tensor_of
+from .starts import draw
 from .updated_weight import UpdatedWeight
 
 
@@ -56,7 +57,7 @@ class FacTLinear(nn.Linear):
         self.shared = shared_factors(config, block, self.weight)
         self.slot = slot_factors(config, block, (self.out_features, self.in_features), self.weight)
         self.binding = Binding(config, block, self.shared, [self.slot], (self.out_features,))
-        initialize(self)
+        draw(self, config)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.binding.linear(input, tensor_of(self, "weight"), tensor_of(self, "bias"), self.training)

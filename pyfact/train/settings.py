@@ -15,6 +15,7 @@ _NO_EFFECT = ("cuda_graph", "cache_gb")  # on the result
 PRESETS: dict[str, dict[str, object]] = {
     "vtab": {
         "model": "google/vit-base-patch16-224-in21k",
+        "init": "authors",
         "epochs": 100,
         "warmup": 0.1,
         "batch_size": 64,
@@ -39,6 +40,7 @@ class Settings:
     method: str | None = None
     rank: int | None = None
     scale: float | None = None
+    init: str | None = None
     dropout: float = 0.0
     drop_path: float = 0.0
     epochs: int = 8
@@ -94,6 +96,7 @@ class Settings:
         if self.method == "uniadapter":
             return UniAdapterConfig(64 if self.rank is None else self.rank, head=head, **scale)  # type: ignore[arg-type]
         method = self.method or "tt"
+        init = {} if self.init is None else {"init": self.init}
         return FacTConfig(
             format="lora" if method in _LORA_ROLES else method,
             rank=8 if self.rank is None else self.rank,
@@ -101,6 +104,7 @@ class Settings:
             roles=_LORA_ROLES.get(method),
             head=head,
             **scale,  # type: ignore[arg-type]
+            **init,  # type: ignore[arg-type]
         )
 
 
@@ -113,6 +117,7 @@ def settings_of(config: Config) -> dict[str, object]:
         "method": "lora-all" if is_on_every_linear else config.format,
         "rank": config.rank if isinstance(config.rank, int) else None,
         "scale": config.scale,
+        "init": config.init,
         "dropout": config.dropout,
     }
 

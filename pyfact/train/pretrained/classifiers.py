@@ -37,11 +37,14 @@ def class_layers(model: PreTrainedModel) -> list[nn.Linear]:
     return [layer for head in heads for layer in [m for m in head if isinstance(m, nn.Linear)][-1:]]
 
 
-def clear_head(model: PreTrainedModel) -> None:
+def restart_head(model: PreTrainedModel, at_random: bool) -> None:
     """A checkpoint's own head would be kept if its size happened to fit."""
     for layer in class_layers(model):
-        for parameter in layer.parameters():
-            nn.init.zeros_(parameter)
+        if at_random:
+            layer.reset_parameters()
+        else:
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from ..media.folders import images_in
 from ..media.preprocessing import Preprocess, Preprocessing, preprocess_for, stored_preprocessing
 from ..notes import note, printable
 from ..pretrained.backbones import add_drop_path, is_timm, patch_size
-from ..pretrained.classifiers import DEFAULT_MODEL, class_layers, clear_head, load_classifier, logits_of, name_classes
+from ..pretrained.classifiers import DEFAULT_MODEL, class_layers, load_classifier, logits_of, name_classes, restart_head
 from ..pretrained.resizing import check_size, fixed_at_size, set_input_size
 from ..results.printer import Cell, Printer
 from ..settings import Settings
@@ -99,7 +99,7 @@ class PictureTask(MediaTask[Example]):
         settings = self.settings
         self.classes = classes_of(self.data)
         self.model = load_classifier(str(settings.model), self.classes)
-        clear_head(self.model)
+        restart_head(self.model, at_random=settings.init == "authors")
         patch = patch_size(self.model)
         if settings.data == "digits" and patch and not hasattr(self.model.config, "depths"):
             settings = settings.with_defaults(image_size=DIGIT_PATCHES * patch)
