@@ -2,10 +2,11 @@
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch import Tensor
@@ -15,7 +16,7 @@ FUNCTION = "_ChunkedLogProbFunction"
 
 
 class Request(NamedTuple):
-    """The Function's arguments."""
+    """The Function's arguments that pyfact knows. Releases add more, whose defaults change nothing."""
 
     hidden: Tensor
     weight: Tensor
@@ -39,16 +40,18 @@ class Answer(NamedTuple):
     score_log_probs: Tensor | None = None
 
 
-def is_known() -> bool:
-    """Whether the TRL that is loaded has the Function, with these arguments."""
-    forward = getattr(getattr(sys.modules.get(MODULE), FUNCTION, None), "forward", None)
-    return forward is not None and tuple(inspect.signature(forward).parameters)[1:] == Request._fields
-
-
 def asking_first(answer: Callable[[Request], Answer | None]) -> AbstractContextManager[object]:
-    """TRL's own runs where `answer` gives None."""
-    if not is_known():
+    """TRL's own runs where `answer` gives None, or where it is asked for more than a `Request` says."""
+    own = getattr(sys.modules.get(MODULE), FUNCTION, None)
+    parameters = list(inspect.signature(own.forward).parameters.values())[1:] if own else []
+    if own is None or tuple(each.name for each in parameters[: len(Request._fields)]) != Request._fields:
+        warnings.warn("pyfact does not know the loss of this TRL, so it is not fused", stacklevel=2)
         return nullcontext()
-    own = getattr(sys.modules[MODULE], FUNCTION)
-    stand_in = SimpleNamespace(apply=lambda *given: answer(Request(*given)) or own.apply(*given))
-    return mock.patch.object(sys.modules[MODULE], FUNCTION, stand_in)
+
+    def apply(*given: Any) -> object:
+        known = len(Request._fields)
+        further = zip(parameters[known:], given[known:], strict=False)
+        is_plain = len(given) >= known and all(value is parameter.default for parameter, value in further)
+        return (is_plain and answer(Request(*given[:known]))) or own.apply(*given)
+
+    return mock.patch.object(sys.modules[MODULE], FUNCTION, SimpleNamespace(apply=apply))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
 from pyfact.backends.cpp import Cpp
+from pyfact.compat import trl as compat
 from tests import architectures, zoo
 from tests.integration.test_quantised import KINDS, quantised
 from tests.integration.test_trainer import with_gpus
@@ -242,3 +244,19 @@ def test_sft_takes_the_fused_loss_on_the_labelled_rows_and_logs_what_trl_does(na
         assert len(ignored) == 5 and min(ignored) > 0
     assert max(logs[0]["mean_token_accuracy"]) > 0
     assert logs[0] == {key: pytest.approx(values, rel=1e-3) for key, values in logs[1].items()}
+
+
+@pytest.mark.parametrize(("newer", "is_ours"), [(None, True), (7, False)])
+def test_an_argument_that_a_later_trl_adds_is_left_to_trl_once_it_is_used(newer, is_ours, monkeypatch):
+    names = ", ".join(compat.Request._fields)
+    later = SimpleNamespace(forward=eval(f"lambda ctx, {names}, newer=None: None"), apply=lambda *given: given[-1])
+    monkeypatch.setattr(trl.trainer.utils, compat.FUNCTION, later)
+    with compat.asking_first(lambda request: compat.Answer(request.hidden)):
+        result = getattr(trl.trainer.utils, compat.FUNCTION).apply(*compat.Request._fields, newer)
+    assert result == (compat.Answer("hidden") if is_ours else 7)
+
+
+def test_a_trl_whose_loss_is_unknown_is_named(monkeypatch):
+    monkeypatch.delattr(trl.trainer.utils, compat.FUNCTION)
+    with pytest.warns(UserWarning, match="does not know the loss of this TRL"):
+        compat.asking_first(lambda request: None)
