@@ -13,7 +13,10 @@ from .backends import BackendUnavailable
 _NO_MEMORY = re.compile(
     "out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|can't start new thread", re.I
 )
-_MEMORY_ADVICE = "out of memory; lower --batch-size, --image-size, --frames or --cache-gb"
+_MEMORY_ADVICE = (
+    "out of memory; lower --batch-size, --image-size, --frames or --cache-gb, or for text --tokens-per-pass or "
+    "--max-length"
+)
 
 
 def _drop_unwritable_output() -> None:

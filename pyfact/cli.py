@@ -24,17 +24,20 @@ app = typer.Typer(
 )
 
 Model = Annotated[str | None, Option(help="A Hub id or a folder.")]
-Method = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Default: tt for classes, uniadapter for text.")]
+Method = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Default: tt, or uniadapter for BLIP.")]
 Init = Annotated[str | None, Option(help=f"How TT and Tucker start: {', '.join(INITS)}. Default: the first.")]
-Epochs = Annotated[int | None, Option(help="Default: 8, or the preset's.")]
+Epochs = Annotated[int | None, Option(help="Default: 8, or 3 for a language model, or the preset's.")]
 ImageSize = Annotated[int | None, Option(help="Pixels a side. Default: the model's; four patches for the digits.")]
-BatchSize = Annotated[int | None, Option(help="Over all processes. Default: 32, or the preset's.")]
+BatchSize = Annotated[
+    int | None, Option(help="Over all processes. Default: 32, or 8 for a language model, or the preset's.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run left in the output folder.")]
 Adapter = Annotated[str, Argument(metavar="DIR", help="An adapter's folder, or its Hub id.")]
 Backbone = Annotated[str | None, Option(help="The backbone, if it is not where the adapter says.")]
 Precision = Annotated[
     str, Option(help="fp32, bf16, auto (bf16 on a GPU or CPU that has it), or int8: auto, with the blocks in int8.")
 ]
+MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply. Default: 512.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be read.")]
 
 
@@ -42,11 +45,11 @@ SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without the files tha
 def finetune(
     model: Annotated[
         str | None,
-        Option(help="A Hub id or a folder. Default: facebook/dinov2-small, or Salesforce/blip-vqa-base for text."),
+        Option(help="A Hub id or a folder. Default: a small one that suits the data. The run's first line names it."),
     ] = None,
     data: Annotated[
         str,
-        Option(help="digits, a table of labels, questions or captions, class folders, or a VTAB-1K task."),
+        Option(help="digits, a table of chats, texts or files with their labels, class folders, or a VTAB-1K task."),
     ] = "digits",
     eval_data: Annotated[str | None, Option(help="Evaluate on this, instead of a split of --data.")] = None,
     start: Annotated[
@@ -60,8 +63,14 @@ def finetune(
     drop_path: Annotated[float | None, Option(help="Stochastic depth in the last block. Default: 0.")] = None,
     epochs: Epochs = None,
     batch_size: BatchSize = None,
-    lr: Annotated[float | None, Option(help="Peak learning rate. Default: 0.003 for classes, 0.001 for text.")] = None,
+    lr: Annotated[float | None, Option(help="Peak learning rate. Default: by the task and the method.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: 0.0001.")] = None,
+    max_length: Annotated[
+        int | None, Option(help="Longer texts are cut to this many tokens. Default: 2,048, or the model's limit.")
+    ] = None,
+    tokens_per_pass: Annotated[
+        int | None, Option(help="Bounds memory: a batch of text is summed over passes of this size. Default: 2,048.")
+    ] = None,
     image_size: ImageSize = None,
     augment: Annotated[bool, Option("--augment", help="Train on random crops and left-right flips.")] = False,
     balance: Annotated[bool, Option("--balance", help="Weigh all classes equally, however rare.")] = False,
@@ -85,15 +94,10 @@ def finetune(
 ) -> None:
     """Train an adapter and evaluate it. The same command again resumes a run that was killed."""
     given = {name: value for name, value in locals().items() if name not in ("out", "overwrite")}
-    settings = make_settings(**given)
-    from .train.commands.finetune import continuing
-    from .train.commands.finetune import finetune as train
-    from .train.tasks.trained import Trained
+    make_settings(**given)  # a slip is named before the slow imports
+    from .train.commands.finetune import finetune_as_given
 
-    trained = None if start is None else Trained(start, model)
-    if trained is not None:
-        settings = continuing(trained, given)
-    run = train(settings, out.expanduser(), overwrite=overwrite, start=trained)
+    run = finetune_as_given(given, out.expanduser(), overwrite)
     if is_main_process():
         print(printable(run.summary))
 
@@ -110,7 +114,7 @@ def evaluate(
     ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is no earlier evaluation.")] = False,
 ) -> None:
-    """Score a saved adapter on what it was not trained on, and list the files that it gets wrong."""
+    """Score a saved adapter on what it was not trained on, and list what it gets wrong."""
     from .train.commands import evaluate as scoring
     from .train.tasks.trained import Trained
 
@@ -121,8 +125,7 @@ def evaluate(
         print(json.dumps(report, indent=2))
     elif is_main_process() and out is not None:
         scoring.write_report(out.expanduser(), evaluation, report)
-        counts = f"{len(evaluation.wrong):,} of {report['test_examples']:,} wrong"
-        print(printable(f"{evaluation.summary()}; {counts}, listed in {out}{evaluation.caveats()}"))
+        print(printable(scoring.summary_line(evaluation, report, out)))
 
 
 @app.command()
@@ -154,29 +157,62 @@ def vtab(
 def predict(
     adapter: Adapter,
     paths: Annotated[
-        list[Path],
-        Argument(metavar="PATH...", readable=False, help="Images and folders of them; for text also videos."),
-    ],
+        list[Path] | None,
+        Argument(metavar="[PATH]...", readable=False, help="Images, videos and folders of them, or tables of text."),
+    ] = None,
+    text: Annotated[list[str] | None, Option(help="A text to label or to reply to. It may be repeated.")] = None,
     top_k: Annotated[int | None, Option(min=1, help="Print this many of the likeliest labels.")] = None,
     style: Annotated[str, Option("--format", help="tsv, csv, or json for one object a line.")] = "tsv",
     question: Annotated[list[str] | None, Option(help="For a question-answering adapter. It may be repeated.")] = None,
     caption: Annotated[list[str] | None, Option(help="For a retrieval adapter. It may be repeated.")] = None,
     plot: Annotated[Path | None, Option(help="Draw each clip's frames with their weights into this image.")] = None,
+    max_new_tokens: MaxNewTokens = None,
     model: Backbone = None,
 ) -> None:
-    """Print labels and their probabilities for each image, or answers, or how well captions match."""
+    """Print labels and their probabilities for each image or text, or replies, answers, or how well captions match."""
     from .train.commands.predict import predict as serve
     from .train.results.printer import FORMATS
     from .train.tasks.task import Inquiry
     from .train.tasks.trained import Trained
 
     checks.check_choice("--format", style, FORMATS)
-    if not any(map(os.path.exists, paths)):
+    if paths and not any(map(os.path.exists, paths)):
         raise FileNotFoundError(f"{some(paths)} {'does' if len(paths) == 1 else 'do'} not exist")
-    request = Inquiry(paths, top_k=top_k, question=question or (), caption=caption or (), plot=plot)
+    request = Inquiry(
+        paths or (),
+        top_k=top_k,
+        text=text or (),
+        max_new_tokens=max_new_tokens,
+        question=question or (),
+        caption=caption or (),
+        plot=plot,
+    )
     failures = serve(Trained(adapter, model), request, style)
     if failures:
         raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    adapter: Adapter,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Default: all of standard input.")] = None,
+    system: Annotated[str | None, Option(help="A system message before the prompt.")] = None,
+    chat: Annotated[
+        bool | None, Option(help="Reply to the prompt, or go on with it as plain text. Default: as it was trained.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Annotated[float, Option(min=0, help="At 0 it takes the likeliest tokens; above, it samples.")] = 0.0,
+    seed: int = 0,
+    model: Backbone = None,
+) -> None:
+    """Print a language model's reply as it comes."""
+    from .train.commands.generate import generate as stream
+    from .train.tasks.trained import Trained
+    from .train.text.replies import Sampling
+
+    checks.check_number("--temperature", temperature)
+    sampling = Sampling(max_new_tokens, temperature)
+    stream(Trained(adapter, model), prompt, system=system, as_chat=chat, sampling=sampling, seed=seed)
 
 
 @app.command()

@@ -19,8 +19,8 @@ def note(text: str) -> None:
         print(f"note: {printable(text)}", file=sys.stderr, flush=True)
 
 
-def some(names: Sequence[object], most: int = 5) -> str:
-    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def some(names: Sequence[object], most: int = 5, between: str = ", ") -> str:
+    return between.join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def excerpt(text: str, length: int = 120) -> str:

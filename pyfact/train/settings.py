@@ -8,9 +8,10 @@ from ..config import Config, FacTConfig, UniAdapterConfig
 
 METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "uniadapter")
 MAX_IMAGE_SIZE = 2048
+MAX_TOKENS = 2**24
 UNSHARDED_INT8 = "weights in int8 cannot be sharded: leave out --shard and FSDP, or choose another --precision"
 _LORA_ROLES = {"lora": ("q", "v"), "lora-all": None}
-_NO_EFFECT = ("cuda_graph", "cache_gb")  # on the result
+_NO_EFFECT = ("cuda_graph", "cache_gb", "tokens_per_pass")  # on the result
 
 PRESETS: dict[str, dict[str, object]] = {
     "vtab": {
@@ -64,6 +65,8 @@ class Settings:
     skip_bad: bool = False
     steady: bool | None = None  # whether gradients are clipped, and the head's learning rate is capped
     cache_gb: float = 4.0
+    max_length: int | None = None  # in tokens
+    tokens_per_pass: int | None = None  # a batch's gradient is summed over passes of this size
 
     def __post_init__(self) -> None:
         checks.check_choice("method", self.method or "tt", METHODS)
@@ -74,6 +77,7 @@ class Settings:
         checks.check_dropout(self.dropout)
         checks.check_dropout(self.drop_path)
         limits = {"epochs": 10**6, "batch_size": 10**6, "image_size": MAX_IMAGE_SIZE, "frames": checks.MAX_FRAMES}
+        limits |= {"max_length": MAX_TOKENS, "tokens_per_pass": MAX_TOKENS}
         for name, limit in limits.items():
             if getattr(self, name) is not None:
                 checks.check_count(name.replace("_", " "), getattr(self, name), limit)

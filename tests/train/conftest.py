@@ -18,7 +18,7 @@ from pyfact.train.data.digests import Digests, TrainedOn
 from pyfact.train.data.holdout import Holdout
 from pyfact.train.data.sources import read_source
 from pyfact.train.tasks import COLUMNS
-from tests import zoo
+from tests import words, zoo
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (20, 40, 230)}
 WORDS = ["[PAD]", "[DEC]", "[SEP]", "[CLS]", "[UNK]", "[MASK]", "what", "colour", "a", "square", "?", *COLOURS]
@@ -63,6 +63,17 @@ def metrics_of(folder):
 def write_table(file, header, rows):
     file.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n", "utf-8")
     return file
+
+
+def chat_tokenizer():
+    """w40 to w42 stand for the roles, and w0 for the line break after a message."""
+    tokenizer = words.tokenizer()
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "<s> {% for m in messages %}{{ {'user': 'w40', 'assistant': 'w41', 'system': 'w42'}[m.role] }} "
+        "{{ m.content }} <end> w0 {% endfor %}{% if add_generation_prompt %}w41{% endif %}"
+    )
+    return tokenizer
 
 
 def read(source):
@@ -114,6 +125,15 @@ def blip(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blip")
     zoo.build("blip_vqa").save_pretrained(folder)
     hf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    config = hf.LlamaConfig(**zoo.SIZE | zoo.TEXT | {"vocab_size": 52})
+    zoo.redraw(hf.LlamaForCausalLM(config)).save_pretrained(folder)
+    chat_tokenizer().save_pretrained(folder)
     return folder
 
 

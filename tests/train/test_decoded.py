@@ -15,6 +15,7 @@ from pyfact.train.tasks import TASKS, runner
 from pyfact.train.tasks.blip import BlipTask, Row
 from pyfact.train.tasks.classification import Classification
 from pyfact.train.tasks.feed import Workers
+from pyfact.train.tasks.on_media import MediaTask
 from tests.train.conftest import read, write_table
 
 IMAGE_BYTES = 3 * 16 * 16
@@ -78,7 +79,7 @@ def test_workers_crop_by_the_epochs_seed(vit, colours):
     assert first.equal(again) and not first.equal(second) and not first[0].equal(first[1])
 
 
-@pytest.mark.parametrize("kind", TASKS)
+@pytest.mark.parametrize("kind", [kind for kind, task in TASKS.items() if issubclass(task, MediaTask)])
 def test_a_feed_pickles_without_its_model_or_its_pixels(kind, vit, blip, colours):
     files = sorted(colours.glob("*/*"))
     if issubclass(TASKS[kind], BlipTask):

@@ -11,7 +11,7 @@ import torch
 
 from pyfact.checkpoints import format as adapter_format
 from tests.oracle import ROOT
-from tests.train.conftest import write_table
+from tests.train.conftest import metrics_of, write_table
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +35,22 @@ def launch(launcher, *arguments):
 
 def test_gradients_and_saved_adapters(tmp_path):
     assert launch("torchrun", "tests.train.two_processes", tmp_path).count("equal to one process") == 2 * 8
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the single process would run on the GPU")
+@pytest.mark.parametrize("extra", [[], ["--shard"]])
+def test_a_language_model(extra, command, llama, tmp_path):
+    """The processes' shares of a batch make unequal numbers of passes."""
+    table = write_table(
+        tmp_path / "t.csv", "prompt,completion", [(f"w{n}", "w1 w2 " * (n % 7) + "w3") for n in range(20)]
+    )
+    arguments = "finetune", "--model", llama, "--data", table, "--batch-size", 5, "--tokens-per-pass", 24
+    arguments += "--precision", "fp32", "--lr", 0.02
+    command(*arguments, "--out", tmp_path / "one")
+    launch("torchrun", "pyfact", *arguments, *extra, "--out", tmp_path / "two")
+    one, two = (metrics_of(tmp_path / name) for name in ("one", "two"))
+    assert two["loss"] == pytest.approx(one["loss"], rel=1e-4) and two["loss"] < two["loss_before"]
+    assert two["history"][-1]["loss"] == pytest.approx(one["history"][-1]["loss"], rel=1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the single process would run on the GPU")

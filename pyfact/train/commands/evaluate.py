@@ -40,6 +40,13 @@ def evaluate(
     }
 
 
+def summary_line(evaluation: Evaluation, report: dict[str, object], out: Path) -> str:
+    count = f"{report['test_examples']:,}"
+    wrong = evaluation.wrong
+    counts = f"{count} rows, written to" if wrong is None else f"{len(wrong):,} of {count} wrong, listed in"
+    return f"{evaluation.summary()}; {counts} {out}{evaluation.caveats()}"
+
+
 def check_replaceable(file: Path) -> None:
     """An earlier evaluation is, but not the table or the run's own files, which a slip could name."""
     if not file.exists() or (file.is_file() and not file.stat().st_size):

@@ -32,7 +32,7 @@ def _check_finite(task: Task) -> None:
 
 
 def _write_onnx(graph: OnnxGraph, file: Path) -> None:
-    batch = torch.export.Dim("batch")
+    free_axes = dict(enumerate(map(torch.export.Dim, graph.free_axes)))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             torch.onnx.export(
@@ -41,7 +41,7 @@ def _write_onnx(graph: OnnxGraph, file: Path) -> None:
                 file,
                 input_names=list(graph.inputs),
                 output_names=graph.outputs,
-                dynamic_shapes=tuple({0: batch} for _ in graph.inputs),
+                dynamic_shapes=tuple(free_axes for _ in graph.inputs),
                 external_data=False,
                 dynamo=True,
                 verbose=False,

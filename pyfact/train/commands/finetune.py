@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from accelerate import Accelerator
 
@@ -52,6 +52,7 @@ class _Outcome(NamedTuple):
 
     data: Splits
     feed: Feed
+    before: Metrics
     history: list[Metrics]
     warnings: list[str]
     facts: dict[str, object]
@@ -78,7 +79,7 @@ def _completed(settings: Settings, task: type[Task], start: Trained | None) -> S
     """With the task's defaults, and checked."""
     if settings.model is None:
         settings = replace(settings, model=unshadowed(str(task.defaults["model"])))
-    settings = settings.with_defaults(**task.defaults)
+    settings = task.completed(settings)
     settings.adapter_config()
     for name in (name for other in TASKS.values() for name in other.switches):
         if getattr(settings, name) and name not in task.switches:
@@ -126,6 +127,15 @@ def _announcement(task: Task, progress: ProgressFile) -> str:
     )
 
 
+def _scores_before(accelerator: Accelerator, task: Task) -> Metrics:
+    """In fp32, like the final score."""
+    if not task.is_scored_before:
+        return {}
+    evaluation = task.to(accelerator.device).eval().scored(task.data.held_out, task.settings.batch_size)
+    accelerator.print(f"before training: held-out {evaluation.summary()}")
+    return evaluation.scores
+
+
 def _train(
     accelerator: Accelerator, settings: Settings, data: Splits, start: Trained | None, folder: RunFolder, scored: bool
 ) -> _Outcome:
@@ -138,6 +148,7 @@ def _train(
     for warning in warnings:
         note(warning)
     accelerator.wait_for_everyone()
+    before = _scores_before(accelerator, task)
     try:
         history = fit(accelerator, task, settings, progress_file=progress, scored_epochs=None if scored else ())
     except FloatingPointError:  # there is nothing to resume, and it would bar the next attempt
@@ -161,7 +172,9 @@ def _train(
         **overlap.as_json(),
         "skipped": skipped,
     }
-    return _Outcome(data=task.data, feed=task.feed, history=history, warnings=warnings, facts=facts | record)
+    return _Outcome(
+        data=task.data, feed=task.feed, before=before, history=history, warnings=warnings, facts=facts | record
+    )
 
 
 def _final_score(out: Path, settings: Settings, outcome: _Outcome) -> Evaluation:
@@ -170,14 +183,20 @@ def _final_score(out: Path, settings: Settings, outcome: _Outcome) -> Evaluation
     task.feed.reuse(outcome.feed)
     evaluation = task.scored(outcome.data.held_out, settings.batch_size)
     evaluation.warnings += outcome.warnings
+    if outcome.before:
+        evaluation.before = outcome.before
+        earlier = replace(evaluation, scores=outcome.before)
+        if task.criterion.merit(evaluation.for_history()) <= task.criterion.merit(earlier.for_history()):
+            evaluation.warnings.append("the score is no better than before training")
     return evaluation
 
 
 def _write_results(out: Path, outcome: _Outcome, evaluation: Evaluation) -> None:
     if outcome.data.source == "digits":  # so that `predict` has a file to try
         open_image(outcome.data.test[-1].media).save(out / EXAMPLE)
-    history = [*outcome.history[:-1], evaluation.scores | outcome.history[-1]]  # for a run that scored no epoch
-    plot_curves(history, evaluation.scores, out / CURVES)
+    scores = evaluation.for_history()
+    history = [*outcome.history[:-1], scores | outcome.history[-1]]  # for a run that scored no epoch
+    plot_curves(history, scores, out / CURVES)
     if evaluation.confusion is None:
         (out / CONFUSION).unlink(missing_ok=True)
     else:
@@ -213,3 +232,14 @@ def finetune(
     if not outcome.data.test:
         chosen += ", which the same data chose"
     return Run(evaluation, f"held-out {evaluation.summary()}{chosen}; the adapter is in {out}{evaluation.caveats()}")
+
+
+def finetune_as_given(given: Mapping[str, Any], out: Path, overwrite: bool) -> Run:
+    """From the command's options. One that is None is left to the preset, the adapter to start from, or the task."""
+    settings = make_settings(**given)
+    start = None if settings.start is None else Trained(settings.start, given["model"])
+    if start is not None:
+        settings = continuing(start, given)
+    data = read_for_training(settings.data, settings.eval_data)
+    schedule = {name: value for name, value in TASKS[data.kind].schedule.items() if given[name] is None}
+    return finetune(settings.with_values(schedule), out, overwrite=overwrite, start=start, data=data)

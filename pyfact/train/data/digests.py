@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +12,8 @@ from typing import Self
 from PIL import Image
 
 from ..media.folders import files_in, is_image
-from ..media.references import media_key
 from ..threads import in_threads
-from .examples import Content, Listed
+from .examples import Content, Listed, content_key
 
 DIGEST_BYTES = 6
 MOST_RECORDED = 2**20  # in base64, half of what adapter.json may hold
@@ -45,20 +44,16 @@ def digest_of(content: Content) -> bytes:
     return _of_bytes(b"".join(map(digest_of, content)))
 
 
-def _key(content: Content) -> Hashable:
-    return content if isinstance(content, str) else media_key(content)
-
-
 class Digests:
     """Those of some examples. Each file is read once."""
 
     def __init__(self, examples: Sequence[Listed]) -> None:
-        contents = {_key(example.content): example.content for example in examples}
+        contents = {content_key(example.content): example.content for example in examples}
         digests = in_threads(digest_of, list(contents.values()), "comparing files")
         self._by_key = dict(zip(contents, digests, strict=True))
 
     def of_content(self, example: Listed) -> bytes:
-        return self._by_key[_key(example.content)]
+        return self._by_key[content_key(example.content)]
 
     def of_example(self, example: Listed) -> bytes:
         content = self.of_content(example)

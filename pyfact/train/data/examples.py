@@ -4,11 +4,15 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
-from ..media.references import Media, Picture
+from ..media.references import Media, Picture, media_key
 
 # The kinds that data has by its form alone: class folders, and tables with a column for each class.
 CLASSES = "classification"
 MULTI_LABEL = "multi-label"
+# Those that an adapter has by its model's class alone.
+TEXT_CLASSES = "text classification"
+TEXT_LABELS = "multi-label text classification"
+LANGUAGE = "language modelling"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -16,6 +20,10 @@ SPLIT_NAMES = {
 }
 
 Content = Media | str
+
+
+def content_key(content: Content) -> Hashable:
+    return content if isinstance(content, str) else media_key(content)
 
 
 class Listed(Protocol):
@@ -38,16 +46,24 @@ class Listed(Protocol):
         """The line that names it."""
 
 
+Label = str | tuple[str, ...]  # a class, or any number of labels
+
+
+class Labelled(Listed, Protocol):
+    @property
+    def label(self) -> Label: ...
+
+
+def labels_of(example: Labelled) -> tuple[str, ...]:
+    return (example.label,) if isinstance(example.label, str) else example.label
+
+
 class Example(NamedTuple):
     """A picture with its class, or with a tuple of labels."""
 
     media: Picture
-    label: str | tuple[str, ...]
+    label: Label
     place: str = ""
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return (self.label,) if isinstance(self.label, str) else self.label
 
     @property
     def content(self) -> Content:
@@ -62,7 +78,22 @@ class Example(NamedTuple):
         return self.label if isinstance(self.label, str) else None
 
 
+class LabelledText(NamedTuple):
+    content: str
+    label: Label
+    place: str = ""
+
+    @property
+    def prompt(self) -> str:
+        return ""
+
+    @property
+    def stratum(self) -> str | None:
+        return self.label if isinstance(self.label, str) else None
+
+
 Item = TypeVar("Item", bound=Listed)
+Marked = TypeVar("Marked", bound=Labelled)
 
 
 @dataclass

@@ -28,7 +28,7 @@ def _has_usual_name(table: Path) -> bool:
 
 def _tables_in(folder: Path) -> list[Path]:
     """Those that may list its examples. Beside class folders, only one of a usual name does."""
-    tables = [entry for entry in _entries(folder) if is_table(entry) and entry.suffix.lower() != ".txt"]
+    tables = [entry for entry in _entries(folder) if is_table(entry) and entry.suffix.lower() not in (".txt", ".json")]
     usual = list(filter(_has_usual_name, tables))
     return usual if usual or len(_subfolders(folder)) > 1 else tables
 
@@ -71,6 +71,8 @@ def _from_tables(folder: Path, splits: Mapping[Path, str], choices: Sequence[Col
     tables: dict[Path, str] = {}
     for entry, split in splits.items():
         found = _tables_in(entry)
+        if found[1:] and entry == folder and all(table.stem.lower() in SPLIT_NAMES for table in found):
+            return read_tables(str(folder), {table: SPLIT_NAMES[table.stem.lower()] for table in found}, choices)
         if found[1:]:
             names = some([table.name for table in found])
             raise ValueError(f"{entry} has several tables ({names}); give one as --data, or let it alone be metadata.*")

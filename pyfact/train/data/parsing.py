@@ -1,4 +1,4 @@
-"""The cells of each row of a CSV or JSON Lines file, with its line."""
+"""The cells of each row of a CSV, JSON or text file, with its line."""
 
 import csv
 import functools
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from _csv import Reader
 
 _HEADER_LINES = 50
+_NO_DELIMITER = "\x1f"  # of a table with one column, whose text may hold any of the usual ones
+_BETWEEN_OBJECTS = re.compile(r"[\s,]*")
 _QUOTE_ADVICE = 'to keep a quote in a cell, double it and quote the cell: """so"""'
 
 
@@ -58,7 +60,7 @@ def find_header(file: TextFile, is_header: Callable[[set[str]], bool]) -> Header
             except csv.Error as error:
                 raise ValueError(f"{file.place(index + 1)}: {error}") from error
             if is_header(set(filter(None, map(key, names)))):
-                return Header(lines_above=index, delimiter=delimiter)
+                return Header(lines_above=index, delimiter=delimiter if names[1:] else _NO_DELIMITER)
     return None
 
 
@@ -96,33 +98,47 @@ def _keys(names: Iterable[str]) -> list[str]:
     return sorted(filter(None, map(key, names)))
 
 
-def csv_rows(file: TextFile, header: Header, file_columns: Collection[str]) -> Rows:
-    """The cells of `file_columns` name files, by which a line shows itself to be a row."""
+class _Row(NamedTuple):
+    line: int
+    lines: Sequence[str]
+    cells: list[str]
 
-    def names_a_file(cells: list[str]) -> bool:
-        named = (cell.strip() for name, cell in zip(names, cells, strict=False) if key(name) in file_columns)
-        return any(name and os.path.exists(file.locate(name)) for name in named)
 
+def _rows_from(file: TextFile, header: Header) -> Iterator[_Row]:
     start, delimiter = header
     line = start + 1
+    reader = _parse(file.lines[start:], delimiter)
     try:
-        reader = _parse(file.lines[start:], delimiter)
-        names = next(reader)
-        line = start + reader.line_num + 1
         for cells in reader:
-            place = file.place(line)
-            lines = file.lines[line - 1 : start + reader.line_num]
-            if '"' in lines[0]:
-                _check_closed(lines, delimiter, place, names_a_file)
-                if not _well_quoted(lines, delimiter):
-                    cells = _with_stray_quotes(lines, delimiter, place)
-            if _keys(cells) == _keys(names):  # the header of a second file, joined on
-                names = cells
-            elif any(cell.strip() for cell in cells):
-                yield line, _by_column(names, cells, delimiter, place)
+            yield _Row(line, file.lines[line - 1 : start + reader.line_num], cells)
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{file.place(line)}: {error}; is a quote never closed?") from error
+
+
+def csv_rows(file: TextFile, header: Header, file_columns: Collection[str], label_columns: Collection[str]) -> Rows:
+    """A line shows itself to be a row by a file's name, or by a label that another row has, in one of those columns."""
+
+    def under(columns: Collection[str], cells: list[str]) -> set[str]:
+        return {cell.strip() for name, cell in zip(names, cells, strict=False) if key(name) in columns} - {""}
+
+    def is_row(cells: list[str]) -> bool:
+        has_label = len(cells) == len(names) and not labels.isdisjoint(under(label_columns, cells))
+        return has_label or any(os.path.exists(file.locate(name)) for name in under(file_columns, cells))
+
+    delimiter = header.delimiter
+    (_, _, names), *rows = _rows_from(file, header)
+    labels = {label for row in rows if not row.lines[1:] for label in under(label_columns, row.cells)}
+    for line, lines, cells in rows:
+        place = file.place(line)
+        if '"' in lines[0]:
+            _check_closed(lines, delimiter, place, is_row)
+            if not _well_quoted(lines, delimiter):
+                cells = _with_stray_quotes(lines, delimiter, place)
+        if _keys(cells) == _keys(names):  # the header of a second file, joined on
+            names = cells
+        elif any(cell.strip() for cell in cells):
+            yield line, _by_column(names, cells, delimiter, place)
 
 
 def _by_column(header: Sequence[str], cells: Sequence[str], delimiter: str, place: str) -> Cells:
@@ -133,13 +149,25 @@ def _by_column(header: Sequence[str], cells: Sequence[str], delimiter: str, plac
 
 
 def json_rows(file: TextFile) -> Rows:
-    for number, line in enumerate(file.lines, 1):
-        if not line.strip():
-            continue
+    """Objects one after another, each on a line or on several, or all in one list."""
+    text = "\n".join(file.lines).rstrip()
+    is_list = text.lstrip().startswith("[") and text.endswith("]")
+    end = text.index("[") + 1 if is_list else 0
+    decoder = json.JSONDecoder(object_pairs_hook=Cells)
+    line = 1
+    counted = 0
+    while (start := _BETWEEN_OBJECTS.match(text, end).end()) < len(text) - is_list:  # type: ignore[union-attr]
+        line += text.count("\n", counted, start)
+        counted = start
+        if text[start] != "{":
+            found = excerpt(text[start : start + 200].partition("\n")[0], 40)
+            raise ValueError(f"{file.place(line)}: each row must be one JSON object, and here is {found}")
         try:
-            cells = json.loads(line, object_pairs_hook=Cells)
+            cells, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file.place(number)}: not valid JSON ({getattr(error, 'msg', error)})") from error
-        if not isinstance(cells, Cells):
-            raise ValueError(f"{file.place(number)}: each line must be one JSON object")
-        yield number, cells
+            raise ValueError(f"{file.place(line)}: not valid JSON ({getattr(error, 'msg', error)})") from error
+        yield line, cells
+
+
+def text_rows(file: TextFile) -> Rows:
+    return ((number, Cells([("text", line)])) for number, line in enumerate(file.lines, 1) if line.strip())

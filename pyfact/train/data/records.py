@@ -34,20 +34,34 @@ class Record:
         value = self.cells.get(column)
         return bool(value.strip()) if isinstance(value, str) else value is not None
 
-    def _as_text(self, column: str, value: object) -> str:
+    def _as_written(self, column: str, value: object) -> str:
         if isinstance(value, Twice):
             raise ValueError(f"{self.place}: the table has the column {column!r} twice")
         if isinstance(value, bool | list | dict | None) or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(f"{self.place}: {column} must be text or a number, not {excerpt(str(value))}")
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-        if len(text) > MAX_CELL:
-            raise ValueError(f"{self.place}: the {column} is longer than {MAX_CELL:,} characters")
-        return self.file.checked(text, self.line).strip()  # afterwards, as half of a garbled à is a space
+        return self.file.checked(text, self.line)  # before it is stripped, as half of a garbled à is a space
 
-    def text(self, column: str) -> str:
+    def _as_text(self, column: str, value: object) -> str:
+        if isinstance(value, str) and len(value) > MAX_CELL:
+            raise ValueError(f"{self.place}: the {column} is longer than {MAX_CELL:,} characters")
+        return self._as_written(column, value).strip()
+
+    def _filled(self, column: str) -> object:
         if not self.fills(column):
             raise ValueError(f"{self.place}: the {column} is missing")
-        return self._as_text(column, self.cells[column])
+        return self.cells[column]
+
+    def text(self, column: str) -> str:
+        return self._as_text(column, self._filled(column))
+
+    def as_prose(self, name: str, value: object) -> str:
+        """Text that a model reads. It keeps its lines and its indentation."""
+        return tidy_prose(self._as_written(name, value))
+
+    def prose(self, column: str) -> str:
+        text = self.as_prose(column, self._filled(column))
+        return unguarded(text) if self.file.path.suffix.lower() == ".csv" else text
 
     def _counts_frames(self, beside_media: bool) -> bool:
         """Rather than naming their folder. A folder may have a number for its name."""
@@ -93,6 +107,10 @@ class Record:
         if key(name) not in SPLIT_NAMES:
             raise ValueError(f"{self.place}: split must be one of {', '.join(SPLIT_NAMES)}; got {excerpt(name)}")
         return SPLIT_NAMES[key(name)]
+
+
+def tidy_prose(text: str) -> str:
+    return composed(text).replace("\r\n", "\n").rstrip()
 
 
 def tidy(text: str) -> str:

@@ -54,7 +54,7 @@ def read_source(source: str, choices: Sequence[Columns]) -> Splits:
         return read_tables(str(path), {path: "train"}, choices)
     if not path.is_dir():
         raise FileNotFoundError(
-            f"the data must be 'digits', a folder, or a .csv, .tsv or .jsonl file; there is no folder {path}"
+            f"the data must be 'digits', a folder, or a table such as a .csv or .jsonl file; there is no folder {path}"
         )
     for train_list, test_list in _VTAB_PAIRS:
         if all((path / f"{name}.txt").is_file() for name in (train_list, test_list)):

@@ -37,23 +37,29 @@ def classifier_paths(model: PreTrainedModel) -> list[str]:
     if is_timm(model):
         names = model.timm_model.pretrained_cfg.get("classifier", "head")
         return [f"timm_model.{name}" for name in ([names] if isinstance(names, str) else names)]
-    return [name for name, _ in model.named_children() if name.endswith("classifier")]
+    names = [name for name, _ in model.named_children() if name != "pre_classifier"]
+    return [name for name in names if name.endswith("classifier") or name in ("score", "classification_head")]
 
 
 def load_pretrained(class_name: str, name: str, new: Sequence[str] = (), **options: object) -> PreTrainedModel:
-    """Only the classifier and the modules in `new` may be absent from the checkpoint."""
-    with quietly():
-        model, report = getattr(transformers, class_name).from_pretrained(
-            name,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            use_kernels=False,  # on a GPU it would download code from the Hub, for what the fused blocks do themselves
-            **options,
-        )
+    """Only the classifier and the modules that `new` names may be absent from the checkpoint."""
+    try:
+        with quietly():
+            model, report = getattr(transformers, class_name).from_pretrained(
+                name,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                use_kernels=False,  # on a GPU it would download code from the Hub, for what the fused blocks do
+                **options,
+            )
+    except ValueError as error:
+        if not str(error).startswith("Unrecognized configuration class"):  # it goes on to list hundreds
+            raise
+        raise ValueError(f"{name} does not suit this task: transformers has no {class_name} for it") from error
     absent = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-    heads = tuple(f"{path}." for path in (*new, *classifier_paths(model)))
-    if absent := sorted(key for key in absent if not key.startswith(heads)):
+    heads = [f".{path}." for path in (*new, *classifier_paths(model))]
+    if absent := sorted(key for key in absent if not any(head in f".{key}" for head in heads)):
         raise ValueError(
             f"{name} does not fit {type(model).__name__}: it lacks {len(absent)} weights, such as {absent[0]}"
         )

@@ -1,11 +1,11 @@
-"""Image classifiers of transformers and timm, and their heads."""
+"""Classifiers of transformers and timm, and their heads."""
 
 import inspect
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ...models.discovery.family import find_blocks
 from .backbones import classifier_paths, load_pretrained, quietly
@@ -14,9 +14,18 @@ DEFAULT_MODEL = "facebook/dinov2-small"
 _STRETCH_BY_KEYWORDS = ("clip", "metaclip_2")  # their signatures do not show it
 
 
-def load_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
+def _config_with(name: str, classes: Sequence[str]) -> PreTrainedConfig:
     with quietly():
-        config = AutoConfig.from_pretrained(name, id2label=dict(enumerate(classes)), num_labels=len(classes))
+        return AutoConfig.from_pretrained(name, id2label=dict(enumerate(classes)), num_labels=len(classes))
+
+
+def load_text_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
+    new = ("pooler", "pre_classifier")  # a masked language model's checkpoint has neither
+    return load_pretrained("AutoModelForSequenceClassification", name, new, config=_config_with(name, classes))
+
+
+def load_classifier(name: str, classes: Sequence[str]) -> PreTrainedModel:
+    config = _config_with(name, classes)
     if timm_arguments := getattr(config, "model_args", None):
         timm_arguments.pop("num_classes", None)  # timm saves it, and transformers passes it too
     model = load_pretrained("AutoModelForImageClassification", name, config=config)

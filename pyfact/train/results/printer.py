@@ -4,7 +4,8 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from ..data.spreadsheets import guarded
 from ..notes import printable
@@ -34,12 +35,20 @@ class Printer:
         else:
             print("\t".join(texts))
 
-    def result(self, record: dict[str, object], rows: Sequence[Sequence[Cell]]) -> None:
+    def result(self, record: Mapping[str, object], rows: Sequence[Sequence[Cell]]) -> None:
         if self.style == "json":
             print(json.dumps(record))
         else:
             for row in rows:
                 self._row(row)
+
+    @contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Bad input inside it is a failure, and does not end the command."""
+        try:
+            yield
+        except ValueError as error:
+            self.failure(str(error))
 
     def failure(self, message: str) -> None:
         self.failures += 1

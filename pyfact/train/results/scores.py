@@ -15,6 +15,7 @@ from ..notes import some
 THRESHOLD = 0.5  # from which a label of a multi-label task counts as predicted
 _DEVIATIONS = 1.645  # guessing gets this far above its mean one time in twenty
 MOST_DRAWN = 40
+HELD_OUT_LOSS = "held_out_loss"
 OUTCOMES = ("rightly absent", "false alarm", "missed", "found")
 
 Metrics = dict[str, float]
@@ -30,16 +31,26 @@ class Confusion(NamedTuple):
 class Evaluation:
     scores: Metrics
     warnings: list[str]
-    wrong: list[dict[str, object]] = field(default_factory=list)
+    wrong: list[dict[str, object]] | None = field(default_factory=list)  # None where nothing is right or wrong
     details: dict[str, object] = field(default_factory=dict)  # more for the JSON, such as each class's scores
     confusion: Confusion | None = None
     style: str = ".1%"  # in which a score is printed
+    before: Metrics = field(default_factory=dict)  # the scores before training, if they were taken
 
     def as_json(self) -> dict[str, object]:
-        return {**self.scores, **self.details, "warnings": self.warnings}
+        before = {f"{name}_before": score for name, score in self.before.items()}
+        return {**self.scores, **before, **self.details, "warnings": self.warnings}
+
+    def for_history(self) -> Metrics:
+        """In an epoch's record, `loss` is that of training."""
+        return {HELD_OUT_LOSS if name == "loss" else name: score for name, score in self.scores.items()}
+
+    def _told(self, name: str) -> str:
+        before = f" (from {self.before[name]:{self.style}})" if name in self.before else ""
+        return f"{name.replace('_', ' ')} {self.scores[name]:{self.style}}{before}"
 
     def summary(self) -> str:
-        return ", ".join(f"{name.replace('_', ' ')} {score:{self.style}}" for name, score in self.scores.items())
+        return ", ".join(map(self._told, self.scores))
 
     def caveats(self) -> str:
         return "".join(f"; warning: {warning}" for warning in self.warnings)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -90,29 +91,51 @@ def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[
     return (task, optimizer) if shard else accelerator.prepare(task, optimizer)
 
 
-class Training:
-    """A task with its optimiser, made ready for this run's processes."""
+class _Pass(NamedTuple):
+    """A part of a batch that goes through the model at once."""
 
-    def __init__(self, accelerator: Accelerator, task: Task, settings: Settings) -> None:
+    examples: Sequence
+    own: int  # the terms of its loss
+    whole: int  # those of the batch
+    ends: Sequence  # the batch, if this is its last pass
+
+
+class Training:
+    """A task with its optimiser, made ready for this run's processes, and as far on as its progress file."""
+
+    def __init__(
+        self, accelerator: Accelerator, task: Task, settings: Settings, progress_file: ProgressFile | None = None
+    ) -> None:
         self.accelerator = accelerator
         self.task = task
         self.settings = settings
         self.wrapped, self.optimizer = _prepare(accelerator, task, settings)
         self.runner = Runner(accelerator, task, task.feed, settings.batch_size, runs_in_bf16(settings))
         self.graphed = GraphedStep(self._loss, trainable(task)) if settings.cuda_graph else None
+        self.progress_file = progress_file
+        self.history = progress_file.restore(task, self.optimizer) if progress_file else History()
+        self.steps_per_epoch = math.ceil(len(task.data.train) / settings.batch_size)
+
+    def store(self) -> None:
+        if self.progress_file:
+            self.progress_file.store(self.task, self.optimizer, self.history, write=self.accelerator.is_main_process)
 
     def what_runs(self) -> str:
         """`explain`'s one line, for a training step. Every process calls this, since shards move in step."""
-        batch = next(self.runner.batches([self.task.data.train[:1]]))
+        batch = next(self.runner.batches(self.runner.passes(self.task.data.train[:1])[:1]))
         with self.runner.autocast():
-            return f"{explain(self.task.train(), 'loss', batch).summary()}; {precision_in_use(self.settings)}"
+            report = explain(self.task.train(), "loss", batch)
+        told = [report.summary(), precision_in_use(self.settings)]
+        if loss := report.loss:
+            told.insert(1, f"{loss.name} are {'fused' if loss.reason is None else f'not fused: {loss.reason}'}")
+        return "; ".join(told)
 
     def _loss(self, batch: Batch) -> Tensor:
         with self.runner.autocast():
             return self.wrapped("loss", batch)
 
     def _backward(self, batch: Batch, own: int, whole: int) -> Tensor:
-        """Finds the gradients of the mean over `whole` terms. Returns the sum of this process's `own`."""
+        """Finds the gradients of the mean over `whole` terms. Returns the sum of this pass's `own`."""
         if self.graphed is not None:
             return self.graphed(batch) * own
         summed = self._loss(batch) * own
@@ -128,36 +151,67 @@ class Training:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _shuffled(self, epoch: int) -> list[Sequence]:
-        """The epoch's batches. Each epoch seeds itself, so that a resumed run draws what an unbroken one would."""
+    def _shuffled(self, seed: int) -> list[Sequence]:
         examples = self.task.data.train
-        seed = hash((self.settings.seed, epoch))
         order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(seed)).tolist()
-        torch.manual_seed(hash((seed, self.accelerator.process_index)))
         return groups_of([examples[index] for index in order], self.settings.batch_size)
 
-    def epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
-        """Returns the mean loss."""
-        groups = self._shuffled(epoch)
-        shares = [group[self.accelerator.process_index :: self.accelerator.num_processes] for group in groups]
+    def _passes(self, group: Sequence) -> Iterator[_Pass]:
+        """This process's. One that has fewer than another runs stand-ins with weight zero, to stay in step."""
+        processes = self.accelerator.num_processes
+        shares = [self.task.feed.passes(group[index::processes]) for index in range(processes)]
+        own = shares[self.accelerator.process_index]
+        whole = self.task.terms(group)
+        count = max(map(len, shares))
+        for index in range(count):
+            examples = own[index] if index < len(own) else shares[0][-1][-1:]
+            terms = self.task.terms(examples) if index < len(own) else 0
+            yield _Pass(examples, own=terms, whole=whole, ends=group if index == count - 1 else ())
+
+    def _train_on(self, groups: Sequence[Sequence], step: int, advance: Callable[[int], None]) -> float:
+        """Takes a step on each, from this one of the run. Returns the sum of the loss's terms."""
+        passes = [each for group in groups for each in self._passes(group)]
         total = torch.zeros((), device=self.accelerator.device)
+        for each, batch in zip(passes, self.runner.batches([each.examples for each in passes]), strict=True):
+            total += self._backward(batch, own=each.own, whole=each.whole)
+            if each.ends:
+                self._step(rate_share(self.settings, step, self.settings.epochs * self.steps_per_epoch))
+                advance(self.task.amount(each.ends))
+                step += 1
+        return self.accelerator.reduce(total, "sum").item()
+
+    def epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
+        """Runs what is left of it, and returns its mean loss."""
+        history = self.history
+        seed = hash((self.settings.seed, epoch))
+        groups = self._shuffled(seed)
         self.wrapped.train()
-        # A process whose share is empty runs a stand-in with weight zero, to stay in step.
-        batches = self.runner.batches([share or group[:1] for share, group in zip(shares, groups, strict=True)])
-        for step, (group, share, batch) in enumerate(zip(groups, shares, batches, strict=True), epoch * len(groups)):
-            total += self._backward(batch, own=self.task.terms(share), whole=self.task.terms(group))
-            self._step(rate_share(self.settings, step, self.settings.epochs * len(groups)))
-            advance(len(group))
-        return self.accelerator.reduce(total, "sum").item() / self.task.terms(self.task.data.train)
+        while stretch := groups[history.steps : history.steps + self.task.steps_between_saves]:
+            # What follows a save seeds itself, so that a resumed run draws what an unbroken one would.
+            torch.manual_seed(hash((seed + history.steps, self.accelerator.process_index)))
+            history.summed_loss += self._train_on(stretch, epoch * len(groups) + history.steps, advance)
+            history.steps += len(stretch)
+            if not math.isfinite(history.summed_loss):
+                raise FloatingPointError(
+                    f"the loss is {history.summed_loss} in epoch {epoch + 1}; lower --lr or --scale"
+                )
+            if history.steps < len(groups):
+                self.store()
+        loss = history.summed_loss / self.task.terms(self.task.data.train)
+        history.steps = 0
+        history.summed_loss = 0.0
+        return loss
 
 
 class _Bar:
     """The progress of a run, and the speed of the epoch at hand."""
 
-    def __init__(self, progress: Progress, task: Task, backend: str, epochs: range) -> None:
-        size = len(task.data.train)
+    def __init__(self, progress: Progress, training: Training, backend: str) -> None:
+        task = training.task
+        size = task.amount(task.data.train)
+        epochs_done = len(training.history.records) + training.history.steps / training.steps_per_epoch
         self._progress = progress
-        self._id = progress.add_task(backend, total=epochs.stop * size, completed=epochs.start * size)
+        self._id = progress.add_task(backend, total=training.settings.epochs * size, completed=int(epochs_done * size))
         self._label = f"{task.unit}/s, {backend} back end"
         self.start_epoch()
 
@@ -192,28 +246,24 @@ def fit(
 
     Returns each epoch's loss, and for `scored_epochs` (by default all) the scores on validation or else test data.
     """
-    training = Training(accelerator, task, settings)
-    history = progress_file.restore(task, training.optimizer) if progress_file else History()
+    training = Training(accelerator, task, settings, progress_file)
+    history = training.history
     if not quiet:
         accelerator.print(training.what_runs())
     is_shown = not quiet and accelerator.is_main_process
-    epochs = range(len(history.records), settings.epochs)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, disable=not is_shown) as progress:
-        bar = _Bar(progress, task, backend_in_use(accelerator, settings), epochs)
-        for epoch in epochs:
+        bar = _Bar(progress, training, backend_in_use(accelerator, settings))
+        for epoch in range(len(history.records), settings.epochs):
             bar.start_epoch()
             loss = training.epoch(epoch, bar.advance)
-            if not math.isfinite(loss):
-                raise FloatingPointError(f"the loss is {loss} in epoch {epoch + 1}; lower --lr or --scale")
             record = {"epoch": epoch + 1, "loss": loss, f"{task.unit}_per_second": bar.speed()}
             if scored_epochs is None or epoch + 1 in scored_epochs:
-                record |= task.eval().evaluate(training.runner, task.data.val or task.data.test).scores
+                record |= task.eval().evaluate(training.runner, task.data.val or task.data.test).for_history()
             history.records.append(record)
             if task.data.val and best_epoch(task, history.records) == epoch + 1:
                 history.best = snapshot(task)
-            if progress_file:
-                progress_file.store(task, training.optimizer, history, write=accelerator.is_main_process)
+            training.store()
             if is_shown:
                 print("  ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in record.items()), flush=True)
     if history.best:

@@ -20,6 +20,8 @@ from ..results.scores import Metrics
 class History:
     records: list[Metrics] = field(default_factory=list)  # one for each finished epoch
     best: list[Tensor] = field(default_factory=list)  # a snapshot after the best of them
+    steps: int = 0  # that are done of the next epoch
+    summed_loss: float = 0.0  # over those
 
 
 class DamagedProgress(ValueError):
@@ -107,7 +109,7 @@ class ProgressFile:
         put_back(model, saved["parameters"])
         for parameter, state in zip(trainable(model), saved["optimizer"], strict=True):
             optimizer.state[parameter] = {name: _placed_like(tensor, parameter) for name, tensor in state.items()}
-        return History(saved["history"], saved["best"])
+        return History(saved["history"], saved["best"], saved["steps"], saved["summed_loss"])
 
     def store(self, model: nn.Module, optimizer: Optimizer, history: History, write: bool) -> None:
         """Every process calls this, since shards must be gathered; one writes."""
@@ -115,6 +117,8 @@ class ProgressFile:
             "identity": self.identity,
             "history": history.records,
             "best": history.best,
+            "steps": history.steps,
+            "summed_loss": history.summed_loss,
             "parameters": snapshot(model),
             "optimizer": [{name: whole(t) for name, t in optimizer.state.get(p, {}).items()} for p in trainable(model)],
         }

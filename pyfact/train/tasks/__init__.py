@@ -5,15 +5,24 @@ from dataclasses import replace
 import torch
 
 from ..data.examples import Splits
-from .classification import Classification
-from .multi_label import MultiLabel
+from .classification import Classification, TextClassification
+from .language import Language
+from .multi_label import MultiLabel, TextMultiLabel
 from .questions import Questions
 from .retrieval import Retrieval
 from .task import Task
 from .trained import Trained
 
 # A table that fills the columns of several is for the first.
-_IN_ORDER: tuple[type[Task], ...] = (Questions, Retrieval, Classification, MultiLabel)
+_IN_ORDER: tuple[type[Task], ...] = (
+    Questions,
+    Retrieval,
+    Classification,
+    MultiLabel,
+    TextClassification,
+    TextMultiLabel,
+    Language,
+)
 
 TASKS = {task.kind: task for task in _IN_ORDER}
 COLUMNS = tuple(columns for task in _IN_ORDER for columns in task.columns)

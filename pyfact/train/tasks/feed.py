@@ -22,6 +22,10 @@ class Feed(Generic[Item]):
     def reuse(self, other: Self) -> None:
         """Takes over what another feed of this run has kept."""
 
+    def passes(self, examples: Sequence[Item]) -> list[Sequence[Item]]:
+        """A batch, in parts that go through the model one after another."""
+        return [examples] if examples else []
+
     def fetch(self, example: Item) -> object:
         """What is kept of an example. The main process looks it up, and `collate` gets it."""
         return None

@@ -1,7 +1,7 @@
 """What the tasks on pictures and clips share."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -66,6 +66,7 @@ class MediaFeed(Feed[Shown]):
 
 
 class MediaTask(Task[Shown]):
+    switches: ClassVar[tuple[str, ...]] = ("image_size", "drop_path", "cuda_graph")
     unit = "images"
 
     feed: MediaFeed[Shown]

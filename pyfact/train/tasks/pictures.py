@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -18,13 +16,13 @@ from ..media.folders import images_in
 from ..media.preprocessing import Preprocess, Preprocessing, preprocess_for, stored_preprocessing
 from ..notes import note, printable
 from ..pretrained.backbones import add_drop_path, is_timm, patch_size
-from ..pretrained.classifiers import DEFAULT_MODEL, class_layers, load_classifier, logits_of, name_classes, restart_head
+from ..pretrained.classifiers import DEFAULT_MODEL, load_classifier, logits_of
 from ..pretrained.resizing import check_size, fixed_at_size, set_input_size
-from ..results.printer import Cell, Printer
+from ..results.printer import Printer
 from ..settings import Settings
 from ..threads import in_threads
-from .classes import check_known, classes_of, gaps, note_slips
 from .feed import Batch
+from .labelling import PREDICTED_AT_ONCE, Labelling, Targets
 from .on_media import MediaFeed, MediaTask
 from .runner import groups_of
 from .task import Inquiry, OnnxGraph, PredictionForm
@@ -32,18 +30,14 @@ from .trained import Trained
 
 DIGIT_PATCHES = 4  # the digits are 8 pixels wide, so more patches add little but time
 CROP_AREA = (0.6, 1.0)
-PREDICTED_AT_ONCE = 32
 
 
 class PictureFeed(MediaFeed[Example]):
-    def __init__(self, preprocess: Preprocessing, classes: Sequence[str], augment: bool) -> None:
+    def __init__(self, preprocess: Preprocessing, targets: Targets, augment: bool) -> None:
         super().__init__(preprocess, functools.partial(read_image, preprocess=preprocess))
-        self.index_of = {name: index for index, name in enumerate(classes)}
+        self.targets = targets
         crop = v2.RandomResizedCrop(preprocess.size, CROP_AREA, interpolation=InterpolationMode.BICUBIC)
         self.augmentation = v2.Compose([crop, v2.RandomHorizontalFlip()]) if augment else None
-
-    def targets(self, examples: Sequence[Example]) -> Tensor:
-        raise NotImplementedError
 
     def collate(self, examples: Sequence[Example], fetched: Sequence[object], training: bool) -> Batch:
         pictures = self.pixels(examples, fetched)
@@ -73,33 +67,22 @@ def _files(paths: Sequence[Path], printer: Printer) -> Iterator[Path]:
         yield from files
 
 
-def file_of(example: Example, index: int) -> str:
-    return printable(example.media) if isinstance(example.media, Path) else f"image {index}"
-
-
-class PictureTask(MediaTask[Example]):
+class PictureTask(MediaTask[Example], Labelling[Example]):
     defaults = {"model": DEFAULT_MODEL, "method": "tt", "lr": 3e-3, "steady": True}
-    prediction = PredictionForm(columns=("file", "label", "probability"), optional=("top_k",))
-    switches = ("augment", "balance")
-    problem_type: ClassVar[str | None] = None  # by which transformers knows how to read the logits
-    feed_class: ClassVar[type[PictureFeed]]
+    prediction = PredictionForm(columns=("file", "label", "probability"), needed=("paths",), optional=("top_k",))
+    switches = (*MediaTask.switches, "augment", "balance")
 
     feed: PictureFeed
-    weights: Tensor | None  # of the classes in the loss
 
     def __init__(self, settings: Settings, data: Splits[Example], start: Trained | None = None) -> None:
-        super().__init__(settings, data)
-        self._owner = start.folder if start else "the adapter"
-        preprocess = self._load_new() if start is None else self._load_trained(start)
-        name_classes(self.model, self.classes, self.problem_type)
-        self.feed = self.feed_class(preprocess, self.classes, settings.augment)
-        self.register_buffer("weights", None)
+        super().__init__(settings, data, start)
+        self.feed = PictureFeed(self._preprocess, self.targets, settings.augment)
 
-    def _load_new(self) -> Preprocessing:
+    def pretrained(self, classes: Sequence[str]) -> PreTrainedModel:
+        return load_classifier(str(self.settings.model), classes)
+
+    def _new_preprocessing(self) -> Preprocessing:
         settings = self.settings
-        self.classes = classes_of(self.data)
-        self.model = load_classifier(str(settings.model), self.classes)
-        restart_head(self.model, at_random=settings.init == "authors")
         patch = patch_size(self.model)
         if settings.data == "digits" and patch and not hasattr(self.model.config, "depths"):
             settings = settings.with_defaults(image_size=DIGIT_PATCHES * patch)
@@ -107,66 +90,28 @@ class PictureTask(MediaTask[Example]):
         set_input_size(self.model, preprocess.size)
         if settings.image_size:
             check_size(self.model, preprocess.size, logits_of)
-        add_drop_path(self.model, settings.drop_path)
         return preprocess
 
-    def _load_trained(self, start: Trained) -> Preprocessing:
-        """The classes that it knows keep their rows, and any others of the training data follow."""
-        self.model = load_classifier(str(self.settings.model), start.stored.labels or ["0", "1"])
-        preprocess = stored_preprocessing(start.record.get("preprocess"), self.model, self.settings)
-        set_input_size(self.model, preprocess.size)
+    def load(self, classes: Sequence[str], start: Trained | None) -> None:
+        super().load(classes, start)
+        if start is None:
+            self._preprocess = self._new_preprocessing()
+        else:
+            self._preprocess = stored_preprocessing(start.record.get("preprocess"), self.model, self.settings)
+            set_input_size(self.model, self._preprocess.size)
         add_drop_path(self.model, self.settings.drop_path)
-        start.install(self.model)
-        known = start.stored.labels or [f"LABEL_{index}" for index in range(self.class_layers()[0].out_features)]
-        self.classes = classes_of(self.data, known) if self.data.train else known
-        return preprocess
 
-    def class_layers(self) -> list[nn.Linear]:
-        return class_layers(self.model)
+    def logits(self, batch: Batch) -> Tensor:
+        return logits_of(self.model, batch["pixels"])
 
-    def labels(self) -> list[str]:
-        return self.classes
-
-    def balance(self) -> None:
-        """Sets `weights`, so that rare classes count as much as common ones."""
-        raise NotImplementedError
-
-    def start_training(self) -> list[str]:
-        note_slips(self.data, self.classes)
-        if self.settings.balance:
-            self.balance()
-        return gaps(self.data, self.classes)
-
-    def check_scorable(self, examples: Sequence[Example]) -> None:
-        check_known(examples, self.classes, f"{self._owner} does not know")
-
-    def from_logits(self, logits: Tensor) -> Tensor:
-        """The probabilities."""
-        raise NotImplementedError
-
-    def predicted_count(self, probabilities: np.ndarray) -> int:
-        """How many of one picture's likeliest labels count as predicted."""
-        raise NotImplementedError
-
-    def probabilities(self, batch: Batch) -> np.ndarray:
-        probabilities = self.from_logits(logits_of(self.model, batch["pixels"]).float()).cpu().numpy()
-        if not np.isfinite(probabilities).all():
-            raise FloatingPointError("the model's outputs are not finite; lower --lr or --scale")
-        return probabilities
-
-    def ranked(self, probabilities: np.ndarray, count: int | None = None) -> dict[str, float]:
-        """One picture's likeliest labels. Without a count, those that are predicted."""
-        likeliest = np.argsort(-probabilities, kind="stable")[: count or self.predicted_count(probabilities)]
-        return {self.classes[index]: float(probabilities[index]) for index in likeliest}
+    def naming(self, example: Example, index: int) -> dict[str, object]:
+        return {"file": printable(example.media) if isinstance(example.media, Path) else f"image {index}"}
 
     def _print_labels(self, pictures: Sequence[tuple[str, Tensor]], top_k: int | None, printer: Printer) -> None:
         files, prepared = zip(*pictures, strict=True)
         pixels = self.preprocess.normalize(torch.stack(prepared)).to(self.model.device)
         for file, probabilities in zip(files, self.probabilities({"pixels": pixels}), strict=True):
-            ranked = self.ranked(probabilities, top_k)
-            record = {"file": file, "labels": list(ranked), "probabilities": [round(p, 6) for p in ranked.values()]}
-            rows: list[Sequence[Cell]] = [(file, *pair) for pair in ranked.items()]
-            printer.result(record, rows or [(file, "", "")])
+            self.print_labels(file, probabilities, top_k, printer)
 
     def predict(self, request: Inquiry, printer: Printer) -> None:
         for files in groups_of(list(_files(request.paths, printer)), PREDICTED_AT_ONCE):
@@ -192,9 +137,7 @@ class PictureTask(MediaTask[Example]):
         return self._stating_preprocessing(fixed_at_size(self.model, self.preprocess.size, logits_of))
 
     def lora_backbone(self) -> PreTrainedModel:
-        """Always one of its own, since no checkpoint's config has these classes."""
-        backbone = load_classifier(str(self.settings.model), self.classes)
-        name_classes(backbone, self.classes, self.problem_type)
+        backbone = super().lora_backbone()
         set_input_size(backbone, self.preprocess.size)
         return self._stating_preprocessing(fixed_at_size(backbone, self.preprocess.size, logits_of))
 

@@ -57,7 +57,9 @@ class _QuestionFeed(ClipFeed):
 class Questions(BlipTask):
     kind = "questions"
     columns = (Columns(kind, deciding="question", beside=ANY_MEDIA, example=_row),)
-    prediction = PredictionForm(columns=("file", "question", "answer"), needed=("question",), optional=("plot",))
+    prediction = PredictionForm(
+        columns=("file", "question", "answer"), needed=("paths", "question"), optional=("plot",)
+    )
     model_class = "BlipForQuestionAnswering"
     feed_class = _QuestionFeed
 

@@ -67,7 +67,9 @@ class _CaptionFeed(ClipFeed):
 class Retrieval(BlipTask):
     kind = "retrieval"
     columns = (Columns(kind, deciding="caption", beside=ANY_MEDIA, example=_row),)
-    prediction = PredictionForm(columns=("file", "caption", "probability"), needed=("caption",), optional=("plot",))
+    prediction = PredictionForm(
+        columns=("file", "caption", "probability"), needed=("paths", "caption"), optional=("plot",)
+    )
     criterion = Criterion("R@1")
     heads = ("vision_proj", "text_proj", "itm_head")
     model_class = "BlipForImageTextRetrieval"

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...models.state.tensors import is_sharded
 from ..data.examples import Item
+from ..threads import tracked
 from .feed import Batch, Feed, Workers
 
 MOST_WORKERS = 4
@@ -46,6 +47,7 @@ class Runner(Generic[Item]):
         self.feed = feed
         self.batch_size = batch_size
         self.bf16 = bf16
+        self.title = ""  # with one, a terminal shows the progress of `each`
         self._workers: Workers[Item] | None = None
 
     def autocast(self) -> torch.autocast:
@@ -67,17 +69,24 @@ class Runner(Generic[Item]):
         with self.autocast():
             return self.task(step.__name__, *send_to_device(args, self.accelerator.device))
 
-    def map(self, step: Callable[..., Iterable[Result]], examples: Sequence[Item]) -> list[Result]:
-        """One result per example, on every process. Shards must move in step, so then each process does all."""
-        groups = groups_of(range(len(examples)), self.batch_size)
+    def passes(self, examples: Sequence[Item]) -> list[Sequence[Item]]:
+        return [members for group in groups_of(examples, self.batch_size) for members in self.feed.passes(group)]
+
+    def each(self, step: Callable[..., Result], passes: Sequence[Sequence[Item]]) -> list[Result]:
+        """One result per pass, on every process. Shards must move in step, so then each process does all."""
+        own = range(len(passes))
         is_split = not is_sharded(self.task)
         if is_split:
-            groups = groups[self.accelerator.process_index :: self.accelerator.num_processes]
-        batches = self.batches([[examples[index] for index in group] for group in groups])
-        numbered = [
-            pair
-            for group, batch in zip(groups, batches, strict=True)
-            for pair in zip(group, self.call(step, batch), strict=True)
-        ]
+            own = own[self.accelerator.process_index :: self.accelerator.num_processes]
+        batches = tracked(self.batches([passes[index] for index in own]), len(own), self.title)
+        numbered = [(index, self.call(step, batch)) for index, batch in zip(own, batches, strict=True)]
         by_index = dict(gather_object(numbered) if is_split else numbered)
-        return [by_index[index] for index in range(len(examples))]
+        return [by_index[index] for index in range(len(passes))]
+
+    def map(self, step: Callable[..., Iterable[Result]], examples: Sequence[Item]) -> list[Result]:
+        """One result per example, in their order, which the passes need not keep."""
+        passes = self.passes(examples)
+        found: dict[int, Result] = {}
+        for members, results in zip(passes, self.each(step, passes), strict=True):
+            found.update(zip(map(id, members), results, strict=True))
+        return [found[id(example)] for example in examples]

@@ -35,6 +35,8 @@ class Inquiry:
 
     paths: Sequence[Path]
     top_k: int | None = None
+    text: Sequence[str] = ()
+    max_new_tokens: int | None = None
     question: Sequence[str] = ()
     caption: Sequence[str] = ()
     plot: Path | None = None
@@ -42,14 +44,15 @@ class Inquiry:
 
 class PredictionForm(NamedTuple):
     columns: tuple[str, ...]  # of the output
-    needed: tuple[str, ...] = ()  # options of the request
+    needed: tuple[str, ...] = ()  # fields of the request
     optional: tuple[str, ...] = ()
 
 
 class OnnxGraph(NamedTuple):
     module: nn.Module
-    inputs: Batch  # an example, whose first axis is left free
+    inputs: Batch  # an example
     outputs: list[str]
+    free_axes: tuple[str, ...] = ("batch",)  # the first ones of each input
 
 
 class Task(nn.Module, Generic[Item]):
@@ -58,6 +61,7 @@ class Task(nn.Module, Generic[Item]):
     kind: ClassVar[str]
     columns: ClassVar[tuple[Columns, ...]]
     defaults: ClassVar[Mapping[str, object]]  # of the settings
+    schedule: ClassVar[Mapping[str, int]] = {}  # the command's epochs and batch size, where they are not the usual
     prediction: ClassVar[PredictionForm]
     switches: ClassVar[tuple[str, ...]] = ()  # the settings that tasks without them refuse
     inherited: ClassVar[tuple[str, ...]] = ()  # the settings that --from takes over, unless they are given
@@ -65,10 +69,16 @@ class Task(nn.Module, Generic[Item]):
     also_continues: ClassVar[tuple[str, ...]] = ()  # other kinds of adapter
     heads: ClassVar[tuple[str, ...] | None] = None  # None leaves it to `apply` to find them
     unit: ClassVar[str] = "examples"  # in which speed is told
+    steps_between_saves: ClassVar[int] = 200  # of a run's progress, which is also saved after each epoch
+    is_scored_before: ClassVar[bool] = False  # training too, as a model with a new head is not
 
     model: PreTrainedModel
     feed: Feed[Item]
     criterion = Criterion("accuracy")
+
+    @classmethod
+    def completed(cls, settings: Settings) -> Settings:
+        return settings.with_defaults(**cls.defaults)
 
     def __init__(self, settings: Settings, data: Splits[Item], start: Trained | None = None) -> None:
         """A subclass sets `model` and `feed`. It installs `start`; without one, the model is left unadapted."""
@@ -104,7 +114,11 @@ class Task(nn.Module, Generic[Item]):
         raise NotImplementedError
 
     def terms(self, examples: Sequence[Item]) -> int:
-        """How many the loss has for these examples. It weighs each process's share of a batch."""
+        """How many the loss has for these examples. It weighs each pass of a batch."""
+        return len(examples)
+
+    def amount(self, examples: Sequence[Item]) -> int:
+        """In `unit`."""
         return len(examples)
 
     def class_layers(self) -> list[nn.Linear]:
@@ -126,7 +140,9 @@ class Task(nn.Module, Generic[Item]):
 
     def scored(self, examples: Sequence[Item], batch_size: int) -> Evaluation:
         """The evaluation outside training: in fp32, as `predict` runs."""
-        return self.evaluate(Runner(make_accelerator(), self, self.feed, batch_size), examples)
+        runner = Runner(make_accelerator(), self, self.feed, batch_size)
+        runner.title = "scoring"
+        return self.evaluate(runner, examples)
 
     def predict(self, request: Inquiry, printer: Printer) -> None:
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Text, from chats to tokens and back."""
