@@ -92,6 +92,21 @@ def test_a_template_that_rewrites_earlier_replies_gives_each_its_own_sequence():
     assert second == f"<s> {USER} w1 {END} w0 {ASSISTANT} w2 {END} w0 {USER} w3 {END} w0 {ASSISTANT} w4* {END}*"
 
 
+def test_a_prompt_is_not_learnt_where_the_template_changes_it_once_it_has_a_reply():
+    """As Mistral's does, which puts the system message into the last message if that is a user's."""
+    tokenizer = chat_tokenizer()
+    moved = "{{ 'w7 ' if loop.last and m.role == 'user' }}{{ m.content }}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", moved)
+    assert shown(Template(tokenizer), chat_of("w1", "w2")) == [f"<s> {USER} w1 {END} w0 {ASSISTANT} w2* {END}*"]
+
+
+def test_chats_of_the_same_words_each_learn_their_own_replies(llama):
+    both = chat_of("w1", "w2", "w3", "w4")
+    last = Chat((both.turns[0], both.turns[1]._replace(is_learnt=False), *both.turns[2:]))
+    task = task_on(llama, [])
+    assert [task.terms([both]), task.terms([last])] == [4, 2]
+
+
 def test_a_reply_ends_with_the_end_of_text_where_no_template_closes_it():
     tokenizer = words.tokenizer()
     assert shown(Template(tokenizer), chat_of("w1", "w2", "w3", "w4")) == ["w1 w2* </s>* w3 w4* </s>*"]

@@ -16,6 +16,7 @@ THRESHOLD = 0.5  # from which a label of a multi-label task counts as predicted
 _DEVIATIONS = 1.645  # guessing gets this far above its mean one time in twenty
 MOST_DRAWN = 40
 HELD_OUT_LOSS = "held_out_loss"
+BEFORE = "before"  # ends the name of a score that was taken before training
 OUTCOMES = ("rightly absent", "false alarm", "missed", "found")
 
 Metrics = dict[str, float]
@@ -38,7 +39,7 @@ class Evaluation:
     before: Metrics = field(default_factory=dict)  # the scores before training, if they were taken
 
     def as_json(self) -> dict[str, object]:
-        before = {f"{name}_before": score for name, score in self.before.items()}
+        before = {f"{name}_{BEFORE}": score for name, score in self.before.items()}
         return {**self.scores, **before, **self.details, "warnings": self.warnings}
 
     def for_history(self) -> Metrics:

@@ -43,6 +43,9 @@ class ChatFeed(TokenFeed[Chat]):
         self.template = template
         self.is_packed = is_packed
 
+    def said(self, example: Chat) -> tuple[Turn, ...]:
+        return example.turns
+
     def encode(self, example: Chat) -> Encoded:
         return self.template.encode(example, self.max_length)
 

@@ -1,6 +1,6 @@
 """What the tasks on text share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -30,7 +30,7 @@ class TokenFeed(Feed[Item]):
     def __init__(self, max_length: int, tokens_per_pass: int | None) -> None:
         self.max_length = max_length
         self.tokens_per_pass = tokens_per_pass or TOKENS_PER_PASS
-        self._kept: dict[object, Encoded] = {}
+        self._kept: dict[Hashable, Encoded] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A loader's worker is handed the tokens batch by batch."""
@@ -39,8 +39,12 @@ class TokenFeed(Feed[Item]):
     def encode(self, example: Item) -> Encoded:
         raise NotImplementedError
 
+    def said(self, example: Item) -> Hashable:
+        """All that decides its tokens."""
+        raise NotImplementedError
+
     def encoded(self, example: Item) -> Encoded:
-        said = example.content
+        said = self.said(example)
         if said not in self._kept:
             self._kept[said] = self.encode(example)
         return self._kept[said]

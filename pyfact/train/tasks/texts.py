@@ -38,6 +38,9 @@ class TextFeed(TokenFeed[LabelledText]):
         self.tokenizer = tokenizer
         self.targets = targets
 
+    def said(self, example: LabelledText) -> str:
+        return example.content
+
     def encode(self, example: LabelledText) -> Encoded:
         ids = self.tokenizer(example.content, verbose=False).input_ids
         if not ids:

@@ -69,21 +69,28 @@ class Template:
         except TemplateError as error:
             raise ValueError(f"the model's chat template refuses these messages: {error}") from error
 
-    def _ids(self, text: str) -> list[int]:
+    def _tokenised(self, text: str) -> list[int]:
         parts = self.tokenizer(text.split(_SEAM), add_special_tokens=False, verbose=False).input_ids
         return list(itertools.chain.from_iterable(parts))
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """What the model reads before it replies, or before it goes on with plain text."""
         if turns[0].role == PLAIN:
-            return self._ids(self._opening + turns[0].text.removeprefix(self._opening))
-        return self._ids(self._rendered(turns, awaits_reply=True))
+            return self._tokenised(self._opening + turns[0].text.removeprefix(self._opening))
+        return self._tokenised(self._rendered(turns, awaits_reply=True))
 
     def _plain(self, turns: Sequence[Turn]) -> _Sequence:
         ids = self.prompt(turns)
         if ids[-1:] != [self.tokenizer.eos_token_id]:
             ids.append(self.tokenizer.eos_token_id)
         return _Sequence(ids, labels=ids)
+
+    def _before_reply(self, turns: Sequence[Turn], whole: str) -> str:
+        """The prompt, unless the template shows the chat otherwise once it has its reply."""
+        prompt = self._rendered(turns[:-1], awaits_reply=True)
+        if whole.startswith(prompt):
+            return prompt
+        return self._rendered([*turns[:-1], _TRIAL[-1]]).rpartition(_TRIAL[-1].text)[0]
 
     def _reply(self, turns: Sequence[Turn], remarks: set[str]) -> _Sequence:
         """The last turn is learnt, after the others as the template shows them then."""
@@ -94,8 +101,8 @@ class Template:
                 remarks.add(_LOST)
         if _SEAM in text:
             remarks.add(_SPELLED)
-        ids = self._ids(text.removesuffix(self._past_reply) + self._added_to_reply)
-        start = _shared_length(self.prompt(turns[:-1]), ids)
+        ids = self._tokenised(text.removesuffix(self._past_reply) + self._added_to_reply)
+        start = _shared_length(self._tokenised(self._before_reply(turns, text)), ids)
         return _Sequence(ids, labels=[IGNORED] * start + ids[start:])
 
     def _replies(self, turns: Sequence[Turn], max_length: int, remarks: set[str]) -> list[_Sequence]:
