@@ -6,7 +6,7 @@ from .checkpoints.pretrained import join_saves
 from .config import Config
 from .models import lifecycle
 from .models.lifecycle import Model
-from .models.methods import method_of
+from .models.methods import method_of, tokens
 from .models.state.fingerprint import fingerprint_of
 from .models.state.head_search import find_heads
 from .models.state.holder import unwrap
@@ -22,10 +22,11 @@ def apply(model: Model, config: Config) -> Model:
     blocks = lifecycle.blocks_beside_head(found, config)
     heads = find_heads(root, blocks, config.head)
     choice = method.choose(config, blocks)
-    fitting = lifecycle.fit(root, blocks, config, choice.placements, heads)
+    fitting = lifecycle.fit(root, blocks, config, choice.placements, tokens.choose(root, config.tokens), heads)
     if choice.left_out:
         warnings.warn(choice.left_out, stacklevel=2)
     draw(fitting.holder, config)
+    fitting.start_from_backbone()
     fitting.attach(fingerprint_of(root, found))
     join_saves(root, fitting.holder, blocks)
     return model

@@ -9,6 +9,7 @@ from torch import Tensor
 from .numerics import HALVES
 
 MAX_RANK = 128
+MAX_LORA_RANK = 1024
 MAX_BOTTLENECK = 1024
 MAX_FRAMES = 1024
 ADAPTER_ACTIVATIONS = ("relu", "gelu")

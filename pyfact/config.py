@@ -1,7 +1,8 @@
 """What an adapter is made of. Each config checks itself, and is stored as JSON."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from . import checks
 from .formats import FORMATS
@@ -31,20 +32,37 @@ def _names(field: str, value: object) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(names))
 
 
+def _token_ids(value: Iterable[int] | None) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    try:
+        given = list(value)
+        ids = sorted({operator.index(each) for each in given})
+    except TypeError:
+        ids = None
+    if ids is None or any(isinstance(each, bool) for each in given):
+        raise TypeError(f"tokens must be a list of ids, as a tokenizer's convert_tokens_to_ids gives, not {value!r}")
+    if ids and ids[0] < 0:
+        raise ValueError(f"tokens must not have a negative id, got {ids[0]}")
+    return tuple(ids) or None
+
+
 @dataclass(frozen=True)
 class FacTConfig:
     """All weight updates of a transformer as one factored tensor.
 
     Attributes:
-        format: "tt", "tucker", "matrix_batch", or "lora" for one pair A, B on each linear.
-        rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128, or 1,024 for LoRA.
+        format: "tt", "tucker", "matrix_batch", "lora" for one pair A, B on each linear, or "dora" for such a pair
+            and a magnitude for each output.
+        rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128, or 1,024 for a pair.
         scale: multiplies the update.
         dropout: acts in rank space.
-        roles: the linears to adapt; None takes every linear in the blocks.
+        roles: the linears and experts to adapt; None takes all in the blocks.
         towers: the encoders to adapt, such as "vision"; None takes all.
         head: paths of the modules and parameters to train and save with the factors; None finds the task head.
         fuse_blocks: whether known blocks run with their norms, GELU and residuals fused.
         init: how TT and Tucker draw their factors: "xavier", or "authors" for the start of the paper's code.
+        tokens: the ids whose rows of the embedding and of the LM head train.
     """
 
     format: str = "tt"
@@ -56,6 +74,7 @@ class FacTConfig:
     head: Sequence[str] | None = None
     fuse_blocks: bool = True
     init: str = "xavier"
+    tokens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         checks.check_choice("format", self.format, list(FORMATS))
@@ -73,6 +92,7 @@ class FacTConfig:
         _check_flags(self, "fuse_blocks")
         for field in ("roles", "towers", "head"):
             object.__setattr__(self, field, _names(field, getattr(self, field)))
+        object.__setattr__(self, "tokens", _token_ids(self.tokens))
         if self.roles == () or self.towers == ():
             raise ValueError("roles and towers must not be empty; None takes all")
         for role in self.roles or ():
@@ -101,6 +121,7 @@ class UniAdapterConfig:
         bias, input_norm, cross_norm, kv_rank: the additions of the authors' code: biases, a norm before the
             down-projection, a norm after the cross-modal branch, and key/value adapters of that rank (0 for none).
         head: paths of the modules and parameters to train and save with the adapters; None finds the task head.
+        tokens: the ids whose rows of the embedding and of the LM head train.
     """
 
     bottleneck: int = 512
@@ -113,6 +134,7 @@ class UniAdapterConfig:
     cross_norm: bool = False
     kv_rank: int = 0
     head: Sequence[str] | None = None
+    tokens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         _check_size("bottleneck", self.bottleneck, checks.MAX_BOTTLENECK)
@@ -122,6 +144,7 @@ class UniAdapterConfig:
         checks.check_choice("activation", self.activation, checks.ADAPTER_ACTIVATIONS)
         _check_flags(self, "share", "query_residual", "bias", "input_norm", "cross_norm")
         object.__setattr__(self, "head", _names("head", self.head))
+        object.__setattr__(self, "tokens", _token_ids(self.tokens))
 
     @property
     def op(self) -> str:
@@ -129,3 +152,8 @@ class UniAdapterConfig:
 
 
 Config = FacTConfig | UniAdapterConfig
+
+
+def once_drawn(config: Config | None) -> Config | None:
+    """For comparing configs: an adapter that has its tensors is the same however they started."""
+    return replace(config, init=INITS[0]) if isinstance(config, FacTConfig) else config

@@ -1,5 +1,7 @@
 """Arithmetic that every layer of the package shares."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,10 @@ def ceil_div(a: int, b: int) -> int:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def round_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

@@ -93,6 +93,7 @@ BY_SOURCE = {
     "_gradient_checkpointing_func": "transformers.modeling_layers",
     "_commit_hash": "transformers.configuration_utils",
     "_attn_implementation": "transformers.configuration_utils",
+    "_experts_implementation": "transformers.configuration_utils",
     "_hf_peft_config_loaded": "transformers.trainer_utils",
     "_is_hf_initialized": "transformers.core_model_loading",
     "_loss_function": "transformers.modeling_utils",

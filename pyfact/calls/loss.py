@@ -68,7 +68,7 @@ def check_labels(call: LossCall[Tensor], on_host: bool) -> None:
         raise IndexError(f"{call.labels[~is_valid][0]} is out of bounds: {rule}")
 
 
-def _logits_and_slope(call: LossCall[Tensor], y: Tensor) -> tuple[Tensor, Tensor | float]:
+def logits_and_slope(call: LossCall[Tensor], y: Tensor) -> tuple[Tensor, Tensor | float]:
     if call.cap is None:
         return call.scale * y, call.scale
     squashed = torch.tanh(call.scale * y)
@@ -77,7 +77,7 @@ def _logits_and_slope(call: LossCall[Tensor], y: Tensor) -> tuple[Tensor, Tensor
 
 def scores_from(call: LossCall[Tensor], tally: Tally, pull: Tensor | None) -> Scores:
     """For rows that all have a label. `pull` is the sum of exp(logit - top) times the logit's gradient."""
-    logit, slope = _logits_and_slope(call, tally.picked)
+    logit, slope = logits_and_slope(call, tally.picked)
     total = tally.total.masked_fill(tally.total == 0, 1)  # top is then LOWEST
     odds = tally.top - logit + total.log()  # against the label, as a logarithm
     loss = -F.logsigmoid(-odds)
@@ -105,7 +105,7 @@ class LossTwin:
             weight = call.weight[band.start : band.end]
             y = F.linear(x, weight.to(working), in_dtype(rows_of(call.bias, band), working)).to(wide)
             is_label = torch.arange(band.start, band.end, device=x.device) == labels[:, None]
-            logits, slope = _logits_and_slope(call, y)
+            logits, slope = logits_and_slope(call, y)
             logits = logits.masked_fill(is_label, -torch.inf)
             top = torch.maximum(tally.top, logits.detach().amax(1))
             fade = (tally.top - top).exp()

@@ -12,20 +12,18 @@ from torch import Tensor, nn
 from ..models import lifecycle
 from ..models.discovery.family import Block
 from ..models.lifecycle import Fitting
-from ..models.methods import method_of
+from ..models.methods import method_of, tokens
 from ..models.state import heads as head_tools
 from ..models.state.fingerprint import Fingerprint, fingerprint_of
 from ..models.state.head_search import find_heads
 from ..models.state.heads import Head
 from ..models.state.holder import find_holder
-from ..models.state.placement import Placement, check_depths
+from ..models.state.placement import MOST_ROWS, Placement, check_depths
 from ..models.state.provenance import Provenance
 from ..models.state.tensors import is_within, whole
 from ..numerics import HALVES
 from ..wording import some
 from .stored import AdapterError, Kept, Readable, Stored, base_name
-
-MOST_ROWS = 2**24  # of a table of which a file holds only some
 
 
 def _check_tensors(stored: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
@@ -174,7 +172,7 @@ class Backbone:
     def fitting_for(self, stored: Stored, placements: Sequence[Placement], heads: Mapping[str, str]) -> Fitting:
         assert stored.config is not None
         blocks = lifecycle.blocks_beside_head(self.blocks, stored.config)
-        return lifecycle.fit(self.model, blocks, stored.config, placements, heads)
+        return lifecycle.fit(self.model, blocks, stored.config, placements, stored.token_tables, heads)
 
     def _fit(self, stored: Stored, check_base: bool) -> Fitted:
         stored = copy.copy(stored)
@@ -183,6 +181,7 @@ class Backbone:
         fitting = None
         if stored.config is not None:
             placements = method_of(stored.config).locate(self.model, self.blocks, stored.placements)
+            stored.token_tables = tokens.locate(self.model, stored.token_tables, stored.config.tokens)
             heads = {kept.name: kept.path for kept in stored.kept if kept.is_head} | self._lacking_heads(stored)
             fitting = self.fitting_for(stored, placements, heads)
         originals = head_tools.heads_at(self.model, {kept.name: kept.path for kept in stored.kept})
@@ -195,6 +194,9 @@ class Backbone:
         factors = {} if fitting is None else fitting.holder.state_dict(keep_vars=True)
         targets = factors | head_tools.head_tensors(copies)
         _check_tensors(tensors, targets)
+        if fitting is not None:
+            replaced = head_tools.head_tensors(originals)
+            fitting.check_overlays({id(replaced[name]): targets[name] for name in replaced.keys() & targets.keys()})
         if stored.damaged:
             raise ValueError("its tensor file is damaged: the contents do not match their checksum")
         classifying = {kept.name: copies[kept.name] for kept in stored.kept if kept.is_head}

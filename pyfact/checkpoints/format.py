@@ -14,10 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .._version import __version__
+from ..config import Config
 from ..formats import FORMATS
 from ..models.methods import METHODS, name_of_method
 from ..models.state.fingerprint import Fingerprint
-from ..models.state.placement import Placement
+from ..models.state.placement import MOST_ROWS, Placement, TokenTable
 from . import migrate
 from .fields import MAX_DESCRIPTION_BYTES, Description, optional, read_description, required
 from .files import replacing, writing_alone
@@ -61,6 +62,7 @@ def _described(stored: Stored) -> dict[str, object]:
         **{name: getattr(stored, name) for name in _PLAIN},
         "kept": [kept._asdict() for kept in stored.kept],
         "placements": [placement._asdict() for placement in stored.placements],
+        "token_tables": [table._asdict() for table in stored.token_tables],
         "fingerprint": None if stored.fingerprint is None else stored.fingerprint.to_text(),
     }
 
@@ -120,12 +122,23 @@ def _placement(entry: Description) -> Placement:
         shared=required(entry, "shared", str),
         block=required(entry, "block", int),
         rank=optional(entry, "rank", int),
+        parameter=optional(entry, "parameter", str),
+        experts=optional(entry, "experts", int),
     )
     is_inside = 0 <= placement.rows[0] < placement.rows[1] <= placement.shape[0]
     has_size = not placement.shared or 1 <= placement.block <= 2**20
     if not (is_inside and has_size and (placement.rank is None or 1 <= placement.rank <= FORMATS["lora"].max_rank)):
         raise ValueError(f"the rows, block or rank of {placement.key} are out of range")
     return placement
+
+
+def _token_table(entry: Description) -> TokenTable:
+    table = TokenTable(
+        required(entry, "key", str), required(entry, "path", str), tuple(required(entry, "ids", list, int))
+    )
+    if not (table.ids and len(set(table.ids)) == len(table.ids) and 0 <= min(table.ids) <= max(table.ids) < MOST_ROWS):
+        raise ValueError(f"the ids of {table.key} are out of range, or one is there twice")
+    return table
 
 
 def _kept(entry: Description) -> Kept:
@@ -138,14 +151,20 @@ def _kept(entry: Description) -> Kept:
     )
 
 
+def _config(description: Description) -> Config | None:
+    method = optional(description, "method", str)
+    if method is None:
+        return None
+    if method not in METHODS:
+        raise ValueError(f"its method {method!r} is unknown")
+    return METHODS[method].config_class(**migrate.with_old_defaults(method, required(description, "config", dict)))
+
+
 def _common(description: Description) -> Stored:
     """What every version says."""
-    method = optional(description, "method", str)
-    if method is not None and method not in METHODS:
-        raise ValueError(f"its method {method!r} is unknown")
     fingerprint = optional(description, "fingerprint", str)
     return Stored(
-        config=None if method is None else METHODS[method].config_class(**required(description, "config", dict)),
+        config=_config(description),
         tensors={},
         families=required(description, "families", list, str),
         base_model=optional(description, "base_model", str),
@@ -159,6 +178,7 @@ def _part(description: Description) -> Stored:
     return dataclasses.replace(
         _common(description),
         placements=[_placement(entry) for entry in required(description, "placements", list, dict)],
+        token_tables=[_token_table(entry) for entry in optional(description, "token_tables", list, dict) or ()],
         kept=[_kept(entry) for entry in required(description, "kept", list, dict)],
         frozen=required(description, "frozen", list, str),
         depths=required(description, "depths", dict, int),

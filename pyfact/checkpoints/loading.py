@@ -46,7 +46,7 @@ def _takes_in_place(root: nn.Module, old: Holder, fitted: Fitted) -> bool:
     assert fitted.fitting is not None
     new = fitted.fitting.holder
     same_ties = old.originals.untied <= fitted.untied and not tied_among(root, list(fitted.untied))
-    return (old.config, old.placements, old.head_paths) == (new.config, new.placements, new.head_paths) and same_ties
+    return old.layout == new.layout and same_ties
 
 
 def _refill(root: nn.Module, holder: Holder, fitted: Fitted) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,22 +12,23 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..formats import as_pair
 from ..models.discovery.readers import readings_in
 from ..models.merging import foldable
 from ..models.state import heads as head_tools
 from ..models.state.holder import unwrap
 from ..models.state.tensors import is_within
 from ..nn.binding import Binding
+from ..nn.dora import DoraBinding
 from ..nn.frozen import is_conv1d, like_weight, shape_of, stored_weight, weight_of
+from ..nn.overlays import Overlay, PairOverlay, RowOverlay
 from ..weights import bits_of
 from ..wording import some
 from .files import filling
+from .lora_overlays import Pair, TokenExport, is_bare, pair_of, pair_tensors
 from .peft_folder import DESCRIPTION, PREFIX
 from .saving import kept_paths
 from .stored import base_name
 
-Pair = tuple[Tensor, Tensor]  # (B, A), whose product is the update
 Bindings = Mapping[nn.Module, Binding]
 
 _WAY_OUT = "pyfact.merge and pyfact.save_adapter keep everything"
@@ -35,25 +36,16 @@ _WAY_OUT = "pyfact.merge and pyfact.save_adapter keep everything"
 
 def _pair(binding: Binding | None, layer: nn.Module) -> Pair:
     (rows, columns), like = shape_of(layer), like_weight(layer)
-    if binding is None:
-        return like.new_zeros(rows, 1), like.new_zeros(1, columns)
-    pairs = [
-        (like.new_zeros(width, 0), like.new_zeros(0, columns))
-        if slot is None
-        else as_pair(binding.updates([slot]), width, columns)
-        for slot, width in zip(binding.slots, binding.widths, strict=True)
-    ]
-    lefts, rights = zip(*pairs, strict=True)
-    return binding.config.scale * torch.block_diag(*lefts), torch.cat(rights)
+    return (like.new_zeros(rows, 1), like.new_zeros(1, columns)) if binding is None else binding.pair(columns)
 
 
 def _padded(pair: Pair, rank: int) -> Pair:
-    missing = rank - len(pair[1])
+    missing = rank - pair[1].shape[-2]
     return F.pad(pair[0], (0, missing)), F.pad(pair[1], (0, 0, 0, missing))
 
 
 def _pairs(layers: Mapping[str, nn.Module], bindings: Bindings) -> tuple[dict[str, Pair], list[str]]:
-    """By PEFT's keys, and the modules that it is to wrap. All have one rank: llama.cpp reads only one alpha."""
+    """By PEFT's keys, and the modules that it is to wrap."""
     pairs = {path: _pair(bindings.get(layer), layer) for path, layer in layers.items()}
     targets = list(pairs)
     for path, layer in layers.items():
@@ -61,8 +53,21 @@ def _pairs(layers: Mapping[str, nn.Module], bindings: Bindings) -> tuple[dict[st
             output = f"{path}.out_proj"
             pairs[f"{path}.base_layer.out_proj"] = pairs.pop(output) if output in pairs else _pair(None, layer.out_proj)
             targets = [target for target in targets if target != output]
-    rank = max(len(right) for _, right in pairs.values())
-    return {path: _padded(pair, rank) for path, pair in pairs.items()}, targets
+    return pairs, targets
+
+
+def _uses_dora(layers: Mapping[str, nn.Module], bindings: Bindings, overlays: Mapping[PairOverlay, str]) -> bool:
+    every = [*(bindings[layer] for layer in layers.values() if layer in bindings), *(own.binding for own in overlays)]
+    kinds = {isinstance(binding, DoraBinding) for binding in every}
+    if True not in kinds:
+        return False
+    if False in kinds:
+        raise ValueError(f"cannot export as LoRA: a PEFT folder is DoRA in all its layers or in none; {_WAY_OUT}")
+    lacking = [path for path, layer in layers.items() if isinstance(layer, nn.MultiheadAttention)]
+    lacking += [f"{path}.{overlay.name}" for overlay, path in overlays.items() if is_bare(overlay)]
+    if lacking:
+        raise ValueError(f"cannot export as LoRA: PEFT has no DoRA for {some(lacking)}; {_WAY_OUT}")
+    return True
 
 
 def _merged_where_read(root: nn.Module, bindings: Bindings, layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
@@ -102,7 +107,7 @@ def _is_inside(path: str, outers: Mapping[str, object]) -> bool:
 
 
 def _modules_to_save(
-    root: nn.Module, trained: head_tools.Heads, wrapped: Mapping[str, nn.Module]
+    root: nn.Module, trained: head_tools.Heads, wrapped: Collection[nn.Module]
 ) -> dict[str, dict[str, Tensor]]:
     """PEFT saves whole modules only, and none that holds a pair. Gives the state of each, by its path."""
     values = _with_ties(root, head_tools.tensors_by_path(trained))
@@ -111,7 +116,7 @@ def _modules_to_save(
     for path in [path for path in values if not _is_inside(path, modules)]:
         place, _, name = path.rpartition(".")
         owner = root.get_submodule(place)
-        holds_a_pair = not set(owner.modules()).isdisjoint(wrapped.values())
+        holds_a_pair = not set(owner.modules()).isdisjoint(wrapped)
         if holds_a_pair or head_tools.quantised_layers(owner) or name not in owner.state_dict():
             raise ValueError(
                 f"cannot export as LoRA: {path} has trained or changed, and a PEFT folder has no place for it; "
@@ -160,6 +165,7 @@ def export_onto(model: nn.Module, folder: Path, backbone: Mapping[str, Tensor]) 
         for root, holder in adapted.values():
             stack.enter_context(holder.originals.trained_in_place(root))
         bindings = {layer: binding for _, holder in adapted.values() for layer, binding in holder.bindings.items()}
+        overlays = [overlay for _, holder in adapted.values() for overlay in holder.overlays]
         paths = kept_paths(unwrap(model))
         # A wrapper that adds nothing, such as VideoBlip, is left out.
         place = next(iter(adapted))
@@ -169,28 +175,44 @@ def export_onto(model: nn.Module, folder: Path, backbone: Mapping[str, Tensor]) 
         trained = head_tools.heads_at(root, {path: path for path in paths})
         tensors = {path: own for path, own in trained.items() if isinstance(own, Tensor) and path in backbone}
         given = [path for path, tensor in tensors.items() if tensor.equal(backbone[path])]
-        _export(root, bindings, {path: head for path, head in trained.items() if path not in given}, folder)
+        _export(root, bindings, overlays, {path: head for path, head in trained.items() if path not in given}, folder)
 
 
-def _export(root: nn.Module, bindings: Bindings, trained: dict[str, head_tools.Head], folder: Path) -> None:
-    layers = {path: layer for path, layer in root.named_modules() if "binding" in vars(layer)}
+def _export(
+    root: nn.Module, bindings: Bindings, overlays: Sequence[Overlay], trained: dict[str, head_tools.Head], folder: Path
+) -> None:
+    prefix, receiver = _receiver(root)
+    paths = {module: path for path, module in root.named_modules()}
+    layers = {path: layer for layer, path in paths.items() if "binding" in vars(layer)}
+    others = {overlay: paths[overlay.module] for overlay in overlays if isinstance(overlay, PairOverlay)}
+    tables = {paths[overlay.module]: overlay for overlay in overlays if isinstance(overlay, RowOverlay)}
     merged = _merged_where_read(root, bindings, layers)
     wrapped = {path: layer for path, layer in layers.items() if f"{path}.weight" not in merged}
-    if not wrapped:
+    if not (wrapped or others):
         raise ValueError(
             f"cannot export as LoRA: PEFT would skip every update, since the parents of {some(list(layers))} read "
             f"their weights; {_WAY_OUT}"
         )
+    uses_dora = _uses_dora(wrapped, bindings, others)
     pairs, targets = _pairs(wrapped, bindings)
-    states = _modules_to_save(root, trained | merged, wrapped)
-    tensors = {
-        f"{path}.lora_{side}.weight": t for path, pair in pairs.items() for side, t in zip("BA", pair, strict=True)
-    }
+    other_pairs = {overlay: pair_of(overlay) for overlay in others}
+    rank = max(a.shape[-2] for _, a in (*pairs.values(), *other_pairs.values()))  # llama.cpp reads only one alpha
+    tokens = TokenExport(receiver, tables, list(head_tools.tensors_by_path(trained).values()))
+    with_pairs = [*wrapped.values(), *(overlay.module for overlay in others)]
+    states = _modules_to_save(root, trained | merged | tokens.whole, with_pairs)
+    tensors = dict(tokens.tensors)
+    for path, pair in pairs.items():
+        tensors |= {f"{path}.lora_{side}.weight": t for side, t in zip("BA", _padded(pair, rank), strict=True)}
+    for path, layer in wrapped.items():
+        if isinstance(binding := bindings.get(layer), DoraBinding):
+            tensors[f"{path}.lora_magnitude_vector"] = binding.magnitudes(weight_of(layer))
+    for overlay, pair in other_pairs.items():
+        tensors |= pair_tensors(others[overlay], overlay, _padded(pair, rank), list(others))
     tensors |= {f"{path}.{key}": tensor for path, state in states.items() for key, tensor in state.items()}
-    prefix, receiver = _receiver(root)
     _check_writable(tensors, prefix)
-    rank = len(next(iter(pairs.values()))[1])
-    config = {
+    targets += [path for overlay, path in others.items() if not is_bare(overlay)]
+    parameters = [f"{path}.{overlay.name}" for overlay, path in others.items() if is_bare(overlay)]
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",  # without it, PEFT doubles the out_proj update of an nn.MultiheadAttention
         "base_model_name_or_path": base_name(root),
@@ -200,8 +222,14 @@ def _export(root: nn.Module, bindings: Bindings, trained: dict[str, head_tools.H
         "lora_alpha": rank,  # the scale is in B already
         "target_modules": [path.removeprefix(prefix) for path in targets],
         "modules_to_save": [path.removeprefix(prefix) for path, state in states.items() if state] or None,
-        "fan_in_fan_out": all(map(is_conv1d, wrapped.values())),
+        "fan_in_fan_out": not others and all(map(is_conv1d, wrapped.values())),
     }
+    further = {
+        "use_dora": uses_dora,
+        "target_parameters": [path.removeprefix(prefix) for path in parameters],
+        "trainable_token_indices": {path.removeprefix(prefix): ids for path, ids in tokens.indices.items()},
+    }
+    config |= {name: value for name, value in further.items() if value}  # an older PEFT does not know them
     named = {PREFIX + key.removeprefix(prefix): t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
     with filling(folder) as draft:
         save_file(named, draft / "adapter_model.safetensors", {"format": "pt"})

@@ -16,6 +16,7 @@ from ..compat.modules import child_table, parameter_table
 from ..config import Config
 from ..formats import FORMATS
 from ..models.discovery.family import Block, is_library_model, module_at
+from ..models.discovery.roles import is_marked_cross
 from ..models.discovery.segments import Linear, Segment
 from ..models.lifecycle import blocks_beside_head
 from ..models.methods import method_of
@@ -46,6 +47,15 @@ def _as_version_1_saw(blocks: Sequence[Block]) -> list[Block]:
     return [b._replace(linears=tuple(_in_equal_parts(own) for own in b.linears if own.roles)) for b in known]
 
 
+def _as_self_attention(linear: Linear) -> Linear:
+    """Version 2 took a UNet's cross-attention for a second self-attention."""
+    segments = [
+        Segment(own.name.removeprefix("cross_"), tuple(role.removeprefix("cross_") for role in own.roles), own.width)
+        for own in linear.segments
+    ]
+    return Linear(linear.path, linear.name.removeprefix("cross_"), tuple(segments))
+
+
 def _as_version_2_saw(block: Block, keys: set[str]) -> Block:
     """A linear that the file names by its path had no role then, and took no role's number from a later one."""
     seen: Counter[str] = Counter()
@@ -58,6 +68,8 @@ def _as_version_2_saw(block: Block, keys: set[str]) -> Block:
 
     linears = []
     for linear in block.linears:
+        if is_marked_cross(block.module, linear.path):
+            linear = _as_self_attention(linear)
         by_path = f"other_{linear.path.replace('.', '_')}"
         if f"{block.tower}.layer{block.layer}.{by_path}" in keys:
             linear = Linear(linear.path, by_path, (Segment(by_path, (), linear.whole.width),))
@@ -131,6 +143,7 @@ class Unplaced(Stored):
         config = self.config
         assert config is not None
         keys = {name.rpartition(".")[0] for name in self.tensors}
+        blocks = [block._replace(experts=()) for block in blocks]  # neither version adapted them
         blocks = _as_version_1_saw(blocks) if self.rules == 1 else [_as_version_2_saw(block, keys) for block in blocks]
         if check_base and self.base_sample is not None and not _fits_sample(self.base_sample, blocks):
             raise ValueError(
@@ -159,6 +172,11 @@ class Unplaced(Stored):
             holds_all=False,
             blocks_as_seen=seen,
         )
+
+
+def with_old_defaults(method: str, fields: Description) -> Description:
+    """A config from before a field existed means what all adapters did then, whatever that field's default is now."""
+    return {"init": "xavier", **fields} if method == "fact" else fields
 
 
 def older(common: Stored, description: Description) -> Unplaced:

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from ..compat import transformers as hf
 from ..models.discovery.family import Block
-from ..models.merging import merged_weight, why_not_mergeable
+from ..models.merging import Change, changes_of, why_not_mergeable
 from ..models.state.holder import Holder
-from ..models.state.tensors import HOLDER, is_cast_of, is_sharded, joined
-from ..nn.frozen import FrozenWeight, stored_weight, weight_of
+from ..models.state.tensors import HOLDER, is_cast_of, is_sharded, joined, own_modules
+from ..nn.frozen import weight_of
+from ..nn.overlays import Overlay, RowOverlay
 from ..wording import some
 from . import peft_folder
 from .format import DESCRIPTION, SUBFOLDER
@@ -31,26 +32,31 @@ _MARK = f"{HOLDER}.merged"  # a few entries of the backbone's own weights, or no
 _REFUSAL = "these weights lack their adapter, so load the backbone and call pyfact.load_adapter on this folder"
 
 
-def _weight_keys(module: nn.Module, holder: Holder, prefix: str) -> dict[nn.Module, str]:
-    layers = {layer: path for path, layer in module.named_modules() if layer in holder.bindings}
-    return {layer: prefix + joined(path, FrozenWeight(layer).weight_name) for layer, path in layers.items()}
+def _keys(module: nn.Module, changes: Sequence[Change], prefix: str) -> list[list[str]]:
+    """Of each change's weight in this module's `state_dict`. A tied one has several."""
+    paths: dict[nn.Module, list[str]] = {}
+    for path, member in own_modules(module):
+        paths.setdefault(member, []).append(path)
+    return [[prefix + joined(path, c.name) for own in c.modules for path in paths.get(own, ())] for c in changes]
 
 
-def _sample(holder: Holder) -> Tensor:
-    return weight_of(next(iter(holder.bindings))).detach()[0, :64].to("cpu", copy=True).contiguous()
+def _sample(change: Change) -> Tensor:
+    weight = change.stored if isinstance(change.by, Overlay) else weight_of(change.modules[0])
+    return weight.detach()[0].flatten()[:64].to("cpu", copy=True).contiguous()
 
 
 def _fold(root: nn.Module, holder: Holder, module: nn.Module, state: State, prefix: str) -> bool:
     """Whether the update could be added to the weights in `state`. A weight that trains itself must stay apart."""
     state[prefix + _MARK] = torch.empty(0)
+    changes = changes_of(holder)
     trained = holder.originals.covered(root)
-    if why_not_mergeable(root, holder) or any(stored_weight(layer) in trained for layer in holder.bindings):
+    sums = [change for change in changes if not isinstance(change.by, RowOverlay)]
+    if why_not_mergeable(root, holder) or any(change.stored in trained for change in sums):
         return False
-    keys = _weight_keys(module, holder, prefix)
-    for index, (layer, binding) in enumerate(holder.bindings.items()):
-        if keys.get(layer) in state:
-            state[keys[layer]] = merged_weight(layer, binding, index).cpu()
-    state[prefix + _MARK] = _sample(holder)
+    for index, (change, keys) in enumerate(zip(changes, _keys(module, changes, prefix), strict=True)):
+        if held := [key for key in keys if key in state]:
+            state |= dict.fromkeys(held, change.merged(index).cpu())
+    state[prefix + _MARK] = _sample(changes[0])
     return True
 
 
@@ -126,13 +132,22 @@ def _named_modules(root: nn.Module, holder: Holder, /, *args: Any, **kwargs: Any
     return type(root).named_modules(root, *args, **kwargs)
 
 
-def _why_not_resumable(root: nn.Module, state: State, prefix: str, merged: Sequence[str]) -> str | None:
+def _why_not_resumable(root: nn.Module, state: State, prefix: str, merged: Sequence[Sequence[str]]) -> str | None:
     own = root.state_dict(prefix=prefix, keep_vars=True)
     if all(key in own for key in state if key.startswith(prefix)):
-        return None if all(key in state for key in merged) else "they are split into several files"
+        return None if all(state.keys() & keys for keys in merged) else "they are split into several files"
     given = {id(own[key]) for key in state if key in own}
     lacking = [key for key, tensor in own.items() if tensor.requires_grad and id(tensor) not in given]
     return f"transformers saved {some(lacking)} under other names" if lacking else None
+
+
+def _unmerged(change: Change, loaded: Tensor | None) -> Tensor:
+    """The other rows of a table may be those of added tokens, which nothing else has."""
+    stored = change.stored
+    if not isinstance(change.by, RowOverlay) or loaded is None or loaded.shape != stored.shape:
+        return stored
+    ids = change.by.tokens.ids
+    return loaded.to(stored).index_copy(0, ids.to(stored.device), stored.detach()[ids])
 
 
 def _on_loading(holder: Holder, root: nn.Module, state: State, prefix: str, *_: object) -> None:
@@ -140,19 +155,22 @@ def _on_loading(holder: Holder, root: nn.Module, state: State, prefix: str, *_: 
     sample = state.pop(prefix + _MARK, None)
     if sample is None:
         return
-    merged = _weight_keys(root, holder, prefix) if len(sample) else {}
-    if len(sample) and not (holder.bindings and is_cast_of(_sample(holder), sample)):
+    changes = changes_of(holder) if len(sample) else []
+    merged = _keys(root, changes, prefix)
+    if len(sample) and not (changes and is_cast_of(_sample(changes[0]), sample)):
         raise ValueError(
             "these weights hold their adapter's update, and this model is not the backbone that it was trained on: "
             "load that backbone, apply the same config, and then resume. If they are split into several files, "
             "resume with pyfact.AdapterTrainer"
         )
-    if reason := _why_not_resumable(root, state, prefix, list(merged.values())):
+    if reason := _why_not_resumable(root, state, prefix, merged):
         raise ValueError(
             f"load_state_dict cannot restore these weights, since {reason}: on a fresh backbone, resume with "
             "pyfact.AdapterTrainer, or call pyfact.load_adapter on their folder"
         )
-    state.update({key: stored_weight(layer) for layer, key in merged.items()})
+    for change, keys in zip(changes, merged, strict=True):
+        loaded = next((state[key] for key in keys if key in state), None)
+        state |= dict.fromkeys(keys, _unmerged(change, loaded))
 
 
 def check_not_left_behind(folder: Path) -> None:

@@ -98,6 +98,7 @@ def _stored(part: _Part) -> Stored:
     if holder is not None:
         stored.config = holder.config
         stored.placements = holder.placements
+        stored.token_tables = holder.token_tables
         stored.depths = depths_of([block for block in part.blocks if block.module in holder.adapted_blocks])
         stored.families = holder.families
         stored.labels = stored.labels or holder.labels

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..config import Config
 from ..models.discovery.family import Block
 from ..models.state.fingerprint import Fingerprint
-from ..models.state.placement import Placement
+from ..models.state.placement import Placement, TokenTable
 
 
 class AdapterError(ValueError):
@@ -31,6 +31,7 @@ class Stored:
     config: Config | None  # None for the part that holds what lies outside all the adapted modules
     tensors: dict[str, Tensor]
     placements: list[Placement] = field(default_factory=list)
+    token_tables: list[TokenTable] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)  # the tensors that did not train when it was saved
     depths: dict[str, int] = field(default_factory=dict)

@@ -48,6 +48,12 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return not (is_own or _is_hub_kernel(module, forward))
 
 
+def runs_hub_kernel(module: nn.Module) -> bool:
+    forward = module.__dict__.get(forward_name(module))
+    is_replaced = isinstance(forward, MethodType) and forward.__func__ is not type(module).forward
+    return is_replaced and not has_foreign_forward(module)
+
+
 def is_offloaded(module: nn.Module) -> bool:
     hook = module.__dict__.get(DEVICE_HOOK)
     return any([getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])])

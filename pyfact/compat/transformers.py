@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
+EXPERTS_IMPLEMENTATION = "_experts_implementation"  # of a config
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a block
 CHECKPOINTS_WITH_CACHE = "_can_checkpoint_with_cache"  # of a block
 LOSS_FUNCTION = "_loss_function"  # of a model whose loss the user has set
@@ -40,6 +42,75 @@ def keep_to_one_gpu(arguments: Any) -> None:
 def is_transformers_model(module: nn.Module) -> bool:
     """A `PreTrainedModel`, told without importing the library."""
     return hasattr(module, "main_input_name")
+
+
+def is_conv1d(layer: nn.Module) -> bool:
+    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(layer).__mro__)
+
+
+def multiplies_with_torch(module: nn.Module) -> bool:
+    """False for experts that hand their weights to another package's kernel."""
+    implementation = getattr(module.__dict__.get("config"), EXPERTS_IMPLEMENTATION, None)
+    return implementation in (None, "eager", "auto", "grouped_mm", "batched_mm")
+
+
+class Expert(NamedTuple):
+    """Where a linear of transformers 4 lies in a stack of experts."""
+
+    stack: str  # the path of the parameter
+    expert: int
+    part: int  # of its rows, such as 1 for the up-projection beside a gate
+
+
+class OldNames:
+    """What a model now calls the things that older checkpoints name, by the rules of its `from_pretrained`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @functools.cached_property
+    def _rules(self) -> tuple[list[Any], list[Any]]:
+        """Those that only rename, and those that also reshape."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+        rules = get_model_conversion_mapping(self.model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+    @functools.cached_property
+    def _paths(self) -> set[str]:
+        model = self.model
+        named = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+        return {path for path, _ in named}
+
+    def _converted(self, path: str) -> tuple[str | None, str | None]:
+        """The tensor's path now, and the pattern of the rule that reshapes it."""
+        if path in self._paths or not is_transformers_model(self.model):
+            return path if path in self._paths else None, None
+        from transformers.core_model_loading import rename_source_key
+
+        renamed, pattern = rename_source_key(path, *self._rules)
+        return (renamed, pattern) if renamed in self._paths else (None, None)
+
+    def tensor(self, path: str) -> str | None:
+        """None unless the model has it as it was."""
+        renamed, pattern = self._converted(path)
+        return None if pattern else renamed
+
+    def module(self, path: str) -> str | None:
+        renamed = self.tensor(f"{path}.weight")
+        return renamed.removesuffix(".weight") if renamed and renamed.endswith(".weight") else None
+
+    def expert(self, path: str) -> Expert | None:
+        stack, pattern = self._converted(f"{path}.weight")
+        number = re.search(r"\.(\d+)\.\w+$", path)
+        if stack is None or pattern is None or number is None:
+            return None
+        rule = next(rule for rule in self._rules[1] if pattern in rule.source_patterns)
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
+        is_stacked = steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+        return Expert(stack, int(number[1]), rule.source_patterns.index(pattern)) if is_stacked else None
 
 
 def was_loaded(parameter: Tensor) -> bool:

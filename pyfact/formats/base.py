@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..calls.operands import joined
@@ -53,8 +53,16 @@ def stacked(roles: Sequence[RoleFactors], name: str) -> Tensor:
     return joined([role[name] for role in roles], 0)
 
 
+def block_diagonal(blocks: Sequence[Tensor]) -> Tensor:
+    """torch's own takes the members of a `vmap` one by one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    widths = [block.shape[1] for block in blocks]
+    return joined([F.pad(block, (sum(widths[:i]), sum(widths[i + 1 :]))) for i, block in enumerate(blocks)], 0)
+
+
 def _diagonal(factor: Tensor, blocks: int) -> Tensor:
-    return torch.block_diag(*([factor] * blocks if factor.dim() == 2 else factor))
+    return block_diagonal([factor] * blocks if factor.dim() == 2 else factor.unbind())
 
 
 def as_pair(updates: Sequence[Update[Tensor]], out_features: int, in_features: int) -> tuple[Tensor, Tensor]:
@@ -69,4 +77,4 @@ def as_pair(updates: Sequence[Update[Tensor]], out_features: int, in_features: i
             left, right = (left, middle @ right) if middle.shape[0] < middle.shape[1] else (left @ middle, right)
         lefts.append(left)
         rights.append(right)
-    return torch.block_diag(*lefts)[:out_features], torch.cat(rights)[:, :in_features]
+    return block_diagonal(lefts)[:out_features], joined(rights, 0)[:, :in_features]

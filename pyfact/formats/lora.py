@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..calls.updates import Update
+from ..checks import MAX_LORA_RANK
 from .base import Factor, RoleFactors, stacked
 
 
 class Lora:
-    rank_count, max_rank, cuts_fused_linears = 1, 1024, False
+    rank_count, max_rank, cuts_fused_linears = 1, MAX_LORA_RANK, False
 
     def shared(self, ranks: Sequence[int], block: int) -> dict[str, Factor]:
         return {}

@@ -6,17 +6,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..config import Config
 from ..nn.binding import Binding
+from ..nn.dora import DoraBinding
+from ..nn.frozen import weight_of
 from ..weights import bits_of
 from ..wording import some
 from .blocks.fused import FusedBlock
 from .blocks.fusion import anchor_gradients
 from .discovery.family import Block, find_blocks, package_of
 from .loss.head import fuse_losses
-from .methods import Attachment, method_of
+from .methods import Attachment, method_of, tokens
+from .methods.overlaying import attach_overlays
 from .methods.sites import Site
 from .state import heads as head_tools
 from .state.fingerprint import Fingerprint, fingerprint_of
@@ -24,7 +27,7 @@ from .state.guards import add_guards, notice_training
 from .state.holder import Holder, find_holder, require_holders
 from .state.masters import Rounding
 from .state.originals import Originals
-from .state.placement import Placement
+from .state.placement import Placement, TokenTable
 from .state.records import records_following
 from .state.tensors import HOLDER, is_sharded, is_within, parameters_by_path
 
@@ -39,6 +42,22 @@ class Fitting:
     holder: Holder
     blocks: list[Block]
     attachment: Attachment
+
+    def check_overlays(self, replacements: Mapping[int, Tensor]) -> None:
+        """`replacements` are about to take the place of the model's tensors with these ids."""
+        for overlay in self.attachment.overlays:
+            if reason := overlay.why_not_for(replacements.get(id(overlay.stored), overlay.stored).shape):
+                path = next(path for path, module in self.model.named_modules() if module is overlay.module)
+                raise ValueError(f"in {path}, {reason}")
+
+    def start_from_backbone(self) -> None:
+        """A new adapter's magnitudes and rows are the backbone's, so that the model stays as it was."""
+        self.check_overlays({})
+        for layer, binding in self.attachment.bindings.items():
+            if isinstance(binding, DoraBinding):
+                binding.start(weight_of(layer))
+        for overlay in self.attachment.overlays:
+            overlay.start()
 
     def attach(self, fingerprint: Fingerprint, extras: Sequence[str] = (), untied: Collection[str] = ()) -> None:
         """`extras` are the paths of further tensors that a load is about to change."""
@@ -56,6 +75,7 @@ class Fitting:
         anchor_gradients(holder, self.blocks)
         holder.move_into(model, self.blocks)
         self.attachment.attach()
+        attach_overlays(model, holder, self.attachment.overlays)
         fuse_losses(model, holder)
         add_guards(model, holder)
         notice_training(model, holder)
@@ -87,13 +107,25 @@ def blocks_beside_head(blocks: list[Block], config: Config) -> list[Block]:
 
 
 def fit(
-    model: nn.Module, blocks: list[Block], config: Config, placements: Sequence[Placement], heads: Mapping[str, str]
+    model: nn.Module,
+    blocks: list[Block],
+    config: Config,
+    placements: Sequence[Placement],
+    token_tables: Sequence[TokenTable],
+    heads: Mapping[str, str],
 ) -> Fitting:
-    holder = Holder(config, sorted({block.family.name for block in blocks}), placements)
+    holder = Holder(config, sorted({block.family.name for block in blocks}), placements, token_tables)
     holder.head_paths = dict(heads)
     attachment = method_of(config).bind(model, blocks, holder)
+    adapted = {*attachment.bindings, *attachment.sites, *(overlay.module for overlay in attachment.overlays)}
+    rows = tokens.bind(model, holder)
+    for table, overlay in zip(token_tables, rows, strict=True):
+        if overlay.module in adapted:
+            raise ValueError(f"{table.path} cannot have both a pair and trained tokens")
+    attachment.overlays += rows
+    adapted |= {overlay.module for overlay in rows}
     for name, head in holder.heads_of(model).items():
-        if isinstance(head, nn.Module) and not set(head.modules()).isdisjoint(attachment.bindings | attachment.sites):
+        if isinstance(head, nn.Module) and not adapted.isdisjoint(head.modules()):
             raise ValueError(f"head names {holder.head_paths[name]!r}, which overlaps the adapted layers")
     return Fitting(model, holder, blocks, attachment)
 

@@ -1,7 +1,8 @@
 """A layer's link to its factors, and its call when it runs outside a fused block."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,8 @@ from ..calls.operands import Band, joined
 from ..calls.updates import Update
 from ..config import FacTConfig
 from ..executor import needs_plain_ops, run
-from ..formats import FORMATS
+from ..formats import FORMATS, as_pair, block_diagonal
+from ..numerics import without_autocast
 from ..ops.dense_weight import add_updates
 from ..ops.fact import check_layer
 from ..ops.factored import Strength, bands_of_each, lone_call
@@ -37,10 +39,17 @@ def shared_factors(config: FacTConfig, block: int, like: Tensor) -> Factors:
 
 
 def slot_factors(
-    config: FacTConfig, block: int, shape: tuple[int, int], like: Tensor, rank: int | None = None
+    config: FacTConfig,
+    block: int,
+    shape: tuple[int, int],
+    like: Tensor,
+    rank: int | None = None,
+    experts: int | None = None,
 ) -> Factors:
     """What one role of one layer has to itself. `shape` is that of its rows of the weight."""
-    return Factors(like, **FORMATS[config.format].own(config.ranks if rank is None else (rank,), block, *shape))
+    own = FORMATS[config.format].own(config.ranks if rank is None else (rank,), block, *shape)
+    stack = () if experts is None else (experts,)
+    return Factors(like, **{name: factor._replace(shape=(*stack, *factor.shape)) for name, factor in own.items()})
 
 
 @dataclass(eq=False)
@@ -56,6 +65,8 @@ class Binding:
     slots: list[Factors | None]
     widths: tuple[int, ...]  # of those bands
     switch: Switch = field(default_factory=Switch)
+    is_stacked: bool = False  # each slot has its factors once for each expert, along their first axis
+    why_called: ClassVar[str | None] = None  # why a fused block leaves the layer to its own call
 
     def __post_init__(self) -> None:
         self.adapted = [slot for slot in self.slots if slot is not None]
@@ -70,7 +81,7 @@ class Binding:
         shared = self.shared.tensors()
         return [{**shared, **slot.tensors()} for slot in slots]
 
-    def updates(self, slots: Sequence[Factors], device: torch.device | None = None) -> list[Update[Tensor]]:
+    def _roles_on(self, slots: Sequence[Factors], device: torch.device | None) -> list[dict[str, Tensor]]:
         """On the device that uses them, which is by default that of the slots."""
         roles = self._roles(slots)
         if device is None:
@@ -79,7 +90,31 @@ class Binding:
             for name, factor in role.items():
                 if factor.device != device:
                     role[name] = brought_to(device, factor)
-        return FORMATS[self.config.format].updates(roles)
+        return roles
+
+    def updates(self, slots: Sequence[Factors], device: torch.device | None = None) -> list[Update[Tensor]]:
+        return FORMATS[self.config.format].updates(self._roles_on(slots, device))
+
+    def pair(self, columns: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+        """(B, A), whose product is the scaled update of the whole weight, or of each expert's."""
+        roles = self._roles_on(self.adapted, device)
+        like = list(roles[0].values())[-1]
+
+        def of_one(own: list[dict[str, Tensor]]) -> tuple[Tensor, Tensor]:
+            updates = [FORMATS[self.config.format].updates([role]) for role in own]
+            pairs = [
+                (like.new_zeros(width, 0), like.new_zeros(0, columns))
+                if slot is None
+                else as_pair(updates.pop(0), width, columns)
+                for slot, width in zip(self.slots, self.widths, strict=True)
+            ]
+            return self.config.scale * block_diagonal([b for b, _ in pairs]), joined([a for _, a in pairs], 0)
+
+        with without_autocast(like.device):
+            if not self.is_stacked:
+                return of_one(roles)
+            axes = [{name: None if name in self.shared.starts else 0 for name in role} for role in roles]
+            return torch.vmap(of_one, in_dims=(axes,))(roles)
 
     def bands(self, first: int = 0) -> list[Band]:
         """The adapted columns. Each slot has its own last partial block, as it would as a linear of its own."""
@@ -236,7 +271,9 @@ class Binding:
         stored = tensor_of(layer, "weight")
         return self.linear(x, stored if int8.holds(stored) else stored.T, tensor_of(layer, "bias"), layer.training)
 
-    def after_forward(self, layer: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor], y: Tensor) -> Tensor:
+    def after_forward(
+        self, layer: nn.Module, args: Sequence[Tensor], kwargs: Mapping[str, Tensor], y: Tensor
+    ) -> Tensor:
         """A forward hook, for a layer that we cannot see into."""
         if not self.switch.on:
             return y

@@ -11,6 +11,7 @@ from ..compat.torch import is_in_backward
 from ..config import FacTConfig
 from ..weights import int8
 from .binding import Binding, shared_factors, slot_factors
+from .dora import DoraBinding, binding_class
 from .factors import tensor_of
 from .starts import draw
 from .updated_weight import UpdatedWeight
@@ -56,8 +57,10 @@ class FacTLinear(nn.Linear):
             raise ValueError(f"block must be at least 1, got {block}")
         self.shared = shared_factors(config, block, self.weight)
         self.slot = slot_factors(config, block, (self.out_features, self.in_features), self.weight)
-        self.binding = Binding(config, block, self.shared, [self.slot], (self.out_features,))
+        self.binding = binding_class(config)(config, block, self.shared, [self.slot], (self.out_features,))
         draw(self, config)
+        if isinstance(self.binding, DoraBinding):
+            self.binding.start(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.binding.linear(input, tensor_of(self, "weight"), tensor_of(self, "bias"), self.training)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
@@ -13,6 +14,7 @@ from ..compat.accelerate import DEVICE_HOOK
 from ..compat.bitsandbytes import is_its_linear
 from ..compat.forwards import has_foreign_forward, is_ours
 from ..compat.modules import has_one_projection, parameter_table
+from ..compat.transformers import is_conv1d
 from ..weights import Weight, bitsandbytes, int8, rotated
 from .binding import OPAQUE, TAPPED, Binding
 from .fact import FacTAttention, FacTLinear, FacTReadLinear
@@ -20,10 +22,6 @@ from .factors import tensor_of
 
 PLAIN_LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear, FacTLinear, FacTReadLinear)
 PLAIN_ATTENTIONS = (nn.MultiheadAttention, FacTAttention)
-
-
-def is_conv1d(layer: nn.Module) -> bool:
-    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(layer).__mro__)
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -112,6 +110,15 @@ class FrozenWeight:
     def bias(self) -> Tensor | None:
         return tensor_of(self.layer, self.bias_name)
 
+    def called(self, x: Tensor) -> Tensor:
+        """The layer's own product. An attention has no call for its input projection alone."""
+        if not isinstance(self.layer, nn.MultiheadAttention):
+            return self.layer(x)
+        weight = tensor_of(self.layer, self.weight_name)
+        if self.binding is None:
+            return F.linear(x, weight, self.bias())
+        return self.binding.linear(x, weight, self.bias(), self.layer.training)
+
 
 def operands_of(layers: Sequence[FrozenWeight], dtype: torch.dtype, lead: Sequence[int]) -> list[Weight[Any]] | str:
     """The weights of one call for layers that read one input, or why each of them must be called."""
@@ -123,6 +130,8 @@ def operands_of(layers: Sequence[FrozenWeight], dtype: torch.dtype, lead: Sequen
             return weight if len(layers) == 1 else f"it or a linear on the same input must be called: {weight}"
         found.append(weight)
         if layer.binding is not None:
+            if layer.binding.why_called:
+                return layer.binding.why_called
             if layer.binding.is_tapped:
                 return TAPPED
             strengths.append(layer.binding.strength(layer.layer.training))

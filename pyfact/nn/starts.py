@@ -15,5 +15,5 @@ def draw(module: nn.Module, config: Config) -> None:
         slices = sum(math.prod(owner["p"].shape[:-1]) for owner in owners if "p" in owner.starts)
         for owner in owners:
             for name in owner.starts.keys() & {"u", "core", "p"}:
-                owner.starts[name] = starts.authors_bound(name, owner[name].shape, slices)
+                owner.starts[name] = starts.authors_bound(name, owner[name].shape[-4:], slices)
     initialize(module)

@@ -7,6 +7,7 @@ from torch import nn
 from ..checkpoints.fitting import Backbone, Fitted
 from ..checkpoints.stored import AdapterError, Readable, Stored
 from ..compat.bitsandbytes import REPACKS
+from ..config import once_drawn
 from ..models.lifecycle import Fitting
 from ..models.state.holder import find_holder
 from ..models.state.placement import Placement
@@ -42,7 +43,6 @@ class PoolBackbone(Backbone):
 
     def fitting_for(self, stored: Stored, placements: Sequence[Placement], heads: Mapping[str, str]) -> Fitting:
         last = self.last
-        wanted = stored.config, placements, heads
-        if last is None or (last.holder.config, last.holder.placements, last.holder.head_paths) != wanted:
+        if last is None or last.holder.layout != (once_drawn(stored.config), placements, stored.token_tables, heads):
             last = self.last = super().fitting_for(stored, placements, heads)
         return last

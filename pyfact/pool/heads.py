@@ -4,11 +4,11 @@ Their tensors are stacked, a copy for each sample, and the module runs once unde
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compat.modules import buffer_table, parameter_table
 from ..compat.trees import tree_flatten, tree_map_only, tree_unflatten
+from ..nn.overlays import is_look_up
 from .batch import Batch, Split, current
 from .rows import Place
 from .twin import with_tensors
@@ -82,7 +82,7 @@ class PartStandIn:
         shares = len(split.owners)
         if len(split.swapped(x)) % shares:
             self.place.give_up("its input holds all the samples in one row")
-        if type(self.module) is nn.Embedding and self.module.max_norm is None:
+        if is_look_up(self.module) and len(leaves) == 1:
             return split.swapped(batch.probed(self._embedded(split, split.swapped(x)), split))
         if split.tokens_first:
             self.place.give_up("its input has the tokens before the batch")
@@ -104,15 +104,12 @@ class PartStandIn:
         """A table is too large for each sample to have a copy."""
         path = joined_path(self.place.path, "weight")
         tables = [owner.tensors.get(path, self.tensors["weight"]) for owner in split.owners]
-        distinct = {id(table): table for table in tables}
-        if path not in split.stacks:
-            split.stacks[path] = torch.cat(list(distinct.values()))
-        starts = dict(zip(distinct, torch.tensor([0, *map(len, distinct.values())]).cumsum(0).tolist(), strict=False))
-        first, size = ids.new_tensor([(starts[id(table)], len(table)) for table in tables]).T[..., None]
         by_share = ids.reshape(len(tables), -1)
-        if ((by_share < 0) | (by_share >= size)).any():
+        if ((by_share < 0) | (by_share >= ids.new_tensor([len(table) for table in tables])[:, None])).any():
             raise IndexError(f"an index is out of range in {self.place.path}")
-        return F.embedding((by_share + first).view(ids.shape), split.stacks[path])
+        modules = {id(table): with_tensors(self.module, {"weight": table}) for table in tables}
+        rows = [modules[id(table)].forward(own) for table, own in zip(tables, by_share, strict=True)]
+        return torch.cat(rows).view(*ids.shape, -1)
 
     def _note_classes(self, batch: Batch, classes: list[int]) -> None:
         batch.rows.inputs.check_classes(self.place.path, len(self.tensors["weight"]), classes)

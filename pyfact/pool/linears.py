@@ -32,6 +32,9 @@ class LinearStandIn:
         self.weight_name, self.bias_name = frozen.weight_name, frozen.bias_name
         self.is_quantised = frozen.is_plain and frozen.matrix() is None
         self.bias_path = joined_path(place.path, self.bias_name)
+        # DoRA's outputs are gain y + offset, where the offset keeps the bias as it was.
+        self.gain_path = joined_path(place.path, self.weight_name, "gain")
+        self.offset_path = joined_path(place.path, self.weight_name, "offset")
 
     def open(self, need: Literal["has_updates", "has_heads", "has_biases"]) -> None:
         if not (self.has_updates or self.has_heads or self.has_biases):
@@ -75,7 +78,7 @@ class LinearStandIn:
         own_bias = own_tensors(self.layer).get(self.bias_name)
         if (bias.own if isinstance(bias, reads.Deferred) else bias) is own_bias:
             return self._served(batch, x, functools.partial(F.linear, x, weight, own_bias))
-        if batch.uses(self.head_site) or self.bias_path in batch.changed:
+        if batch.uses(self.head_site) or not batch.changed.isdisjoint((self.bias_path, self.gain_path)):
             return F.linear(x, self.read(batch, self.weight_name), bias)
         return self._served(batch, x, functools.partial(F.linear, x, weight, bias))
 
@@ -92,6 +95,11 @@ class LinearStandIn:
             y.view(len(shift), -1, y.shape[1])[..., : len(own)] += shift[:, None]
         if self.has_updates:
             batch.backend(x, y.dtype).add_gathered(y, rows, Gathered(split.mix, ((self.update_site, 0),)), y.dtype)
+        if self.gain_path in batch.changed:
+            ones = y.new_ones(shape_of(self.layer)[0], dtype=sum_dtype(y.dtype))
+            scaled = y.view(len(split.owners), -1, y.shape[1])[..., : len(ones)]
+            scaled *= stacked(split, self.gain_path, ones)[:, None]
+            scaled += stacked(split, self.offset_path, torch.zeros_like(ones))[:, None]
         return split.restored(batch.probed(y, split), x)
 
     def _heads(self, batch: Batch, split: Split, rows: Tensor, plain: Callable[[], Tensor]) -> Tensor:
@@ -127,4 +135,6 @@ class LinearStandIn:
         identity = torch.eye(len(merged), dtype=merged.dtype, device=merged.device)
         gathered = Gathered(batch.whole.mix, ((self.update_site, 0),))
         batch.backend(merged, merged.dtype).add_gathered(merged, identity, gathered, merged.dtype)
+        if (gain := batch.entries[0].tensors.get(self.gain_path)) is not None:
+            merged *= gain
         return (merged if is_conv1d(self.layer) else merged.T.contiguous()).to(weight.dtype)

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from ..calls.bank import Bank, Down, Steps, steps_of
 from ..checkpoints.fitting import Backbone, Fitted
-from ..compat.modules import child_table
+from ..compat.modules import Convolution, child_table
 from ..models.blocks.fused import description_for, host_path
 from ..models.blocks.fusion import spare_unread_tokens
 from ..models.discovery.family import Block, find_blocks
 from ..models.methods.uniadapter import layout_for
 from ..models.state import heads as head_tools
-from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight
+from ..nn.dora import DoraBinding
+from ..nn.frozen import is_conv1d, is_linear, is_plain, like_weight, shape_of, stored_weight, weight_of
+from ..nn.overlays import Overlay, PairOverlay
 from ..ops.factored import bands_of_each
 from ..weights import bits_of
 from . import reads
@@ -25,6 +27,7 @@ from .blocks import MixedBlock
 from .branches import MixedBranches, key_value_steps
 from .heads import Owner, PartStandIn, joined_path, own_tensors
 from .linears import LinearStandIn
+from .overlays import BareParameters
 from .rows import Place, media_modules
 
 # It readies a module of the pool's model for an adapter. It cannot fail, and may be repeated.
@@ -57,6 +60,7 @@ class Sites:
         }
         self.count, self.like = next(numbers), like_weight(blocks[0].first_layer)
         self.opened: set[nn.Module] = set()
+        self.with_bare_updates: set[nn.Module] = set()
         self.holders: dict[int, list[tuple[nn.Module, str]]] = {}  # of each tensor, by its id
         for module in self.places:
             for name, tensor in own_tensors(module).items():
@@ -108,6 +112,12 @@ class Sites:
         changes: dict[nn.Module, dict[str, Tensor]] = {}
         for module, name, tensor in self._head_tensors(fitted):
             changes.setdefault(module, {})[name] = tensor.detach()
+        for layer, binding in attachment.bindings.items():
+            if isinstance(binding, DoraBinding):
+                self._add_gains(draft, layer, binding, changes.get(self.twins[layer], {}))
+        tables: dict[tuple[object, ...], Tensor] = {}
+        for overlay in attachment.overlays:
+            self._add_overlay(draft, overlay, changes, tables)
         for module, tensors in changes.items():
             self._add_head(draft, module, tensors)
         return Entry(self._bank(draft.steps), draft.tensors, self._labels(fitted)), draft.openings
@@ -116,6 +126,41 @@ class Sites:
         linear = self.linears[self.twins[layer]]
         draft.steps[linear.update_site] = steps
         draft.openings.append(functools.partial(linear.open, "has_updates"))
+
+    def _add_gains(self, draft: _Draft, layer: nn.Module, binding: DoraBinding, own: dict[str, Tensor]) -> None:
+        """`own` are the layer's tensors of which the adapter has its own version."""
+        linear = self.linears[self.twins[layer]]
+        weight = own.get(linear.weight_name)
+        gain = binding.gains(weight_of(layer) if weight is None else weight.T if is_conv1d(layer) else weight)
+        bias = own.get(linear.bias_name, linear.frozen.bias())
+        draft.tensors[linear.gain_path] = gain
+        draft.tensors[linear.offset_path] = torch.zeros_like(gain) if bias is None else (1 - gain) * bias
+
+    def _add_overlay(
+        self,
+        draft: _Draft,
+        overlay: Overlay,
+        changes: dict[nn.Module, dict[str, Tensor]],
+        merged: dict[tuple[object, ...], Tensor],
+    ) -> None:
+        """A table or a convolution becomes the adapter's own, like a head. `merged` has those that are tied, once."""
+        module = self.twins[overlay.module]
+        own = changes.get(module, {}).get(overlay.name)
+        is_bare = not isinstance(module, nn.Embedding | nn.Linear | Convolution)
+        if isinstance(overlay, PairOverlay) and is_bare and own is None:
+            source = BareParameters(module, self.places[module])
+            draft.tensors |= source.tensors_for(overlay.name, overlay.on(overlay.stored))
+            draft.openings.append(functools.partial(self._open_bare, source))
+            return
+        key = id(overlay.stored), *overlay.owners
+        if key not in merged:
+            merged[key] = overlay.merged((overlay.stored if own is None else own).to(overlay.stored.dtype), seed=0)
+        changes.setdefault(module, {})[overlay.name] = merged[key]
+
+    def _open_bare(self, source: BareParameters) -> None:
+        if source.module not in self.with_bare_updates:
+            self.with_bare_updates.add(source.module)
+            reads.intercept(source.module, source)
 
     def _head_tensors(self, fitted: Fitted) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """Each with the module that holds its original, and with those that are tied to that."""

@@ -16,6 +16,7 @@ from ..checkpoints.loading import install
 from ..checkpoints.saving import save_adapter
 from ..checkpoints.stored import AdapterError
 from ..compat.transformers import HAS_ADAPTER, keep_to_one_gpu
+from ..config import once_drawn
 from ..models.state.holder import require_holder
 from . import sft_loss, with_trl
 from .snapshot import Snapshot, moving_tensors
@@ -140,7 +141,7 @@ class AdapterTrainer(Trainer):
             return
         model = self.model if model is None else model
         stored, config = adapter_format.read(Path(resume_from_checkpoint)), require_holder(model)[1].config
-        if stored.config != config:
+        if once_drawn(stored.config) != once_drawn(config):
             raise AdapterError(
                 f"cannot resume from {resume_from_checkpoint}: it has {stored.config}, and the model has {config}"
             )

@@ -11,9 +11,10 @@ from ..calls.loss import LossCall
 from ..calls.slots import Value
 from ..compat import trl
 from ..compat.modules import COMPILED_CALL
-from ..models.loss.head import head_of, why_stock
+from ..models.loss.head import head_of, trained_rows_of, why_stock
+from ..models.loss.trained_rows import score_with
 from ..models.state.holder import require_holder, unwrap
-from ..ops.loss import score_rows
+from ..nn.factors import tensor_of
 
 _IGNORED = -100
 
@@ -59,7 +60,7 @@ def fused(model: nn.Module) -> Iterator[None]:
         dtype = checks.autocast_dtype(request.hidden) or request.hidden.dtype
         call = LossCall[Value](
             x=request.hidden,
-            weight=request.weight,
+            weight=tensor_of(head, "weight"),
             bias=request.bias,
             labels=_labels_of(request, inputs),
             ignore_index=_IGNORED,
@@ -67,7 +68,8 @@ def fused(model: nn.Module) -> Iterator[None]:
             cap=None if cap is None else float(cap),
             dtype=dtype,
         )
-        losses, entropy, is_top = score_rows(call, backends.choose("loss", None, request.hidden.device, dtype))
+        backend = backends.choose("loss", None, request.hidden.device, dtype)
+        losses, entropy, is_top = score_with(trained_rows_of(holder, head), call, backend)
         return trl.Answer(log_probs=-losses, entropy=entropy, is_top1=is_top)
 
     with model.register_forward_pre_hook(note_inputs, with_kwargs=True), trl.asking_first(answer):

@@ -58,6 +58,13 @@ def test_format_version_1_still_opens(method, name):
     assert_near(model(pixels).logits if name == "vit" else model(ids, pixels).itm_score, expected, 1e-5)
 
 
+@pytest.mark.parametrize("folder", ["v1-fact", "mixture/v2"])
+def test_a_file_without_init_started_by_xavier_whatever_the_default(folder, monkeypatch):
+    defaults = tuple("authors" if value == "xavier" else value for value in FacTConfig.__init__.__defaults__)
+    monkeypatch.setattr(FacTConfig.__init__, "__defaults__", defaults)
+    assert adapter_format.read(ROOT / "tests" / "fixtures" / folder).config.init == "xavier"
+
+
 def backbone_inputs():
     return torch.arange(2 * 3 * 16 * 16.0).sin().view(2, 3, 16, 16), torch.arange(3, 13).view(2, 5)
 

@@ -7,7 +7,7 @@ import transformers as hf
 
 import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
-from tests import architectures, zoo
+from tests import architectures, mixtures, zoo
 from tests.oracle import ROOT, assert_near
 
 DROPPING = FacTConfig("tucker", 4, dropout=0.3)
@@ -33,6 +33,29 @@ def test_a_resumed_run_equals_an_unbroken_one(first, second, config, tmp_path):
     assert not torch.allclose(unbroken, zoo.run(zoo.adapted("vit", config)), atol=1e-2)
     resumed = train(trainers[second], config, tmp_path / "resumed", 2, tmp_path / "unbroken" / "checkpoint-3")
     assert_near(resumed, unbroken, 1e-5)
+
+
+def test_a_run_resumes_however_the_new_model_was_drawn(tmp_path):
+    unbroken = train(pyfact.AdapterTrainer, FacTConfig(init="xavier"), tmp_path)
+    resumed = train(pyfact.AdapterTrainer, FacTConfig(init="authors"), tmp_path / "b", 2, tmp_path / "checkpoint-3")
+    assert_near(resumed, unbroken, 1e-5)
+
+
+@pytest.mark.parametrize("first", [hf.Trainer, pyfact.AdapterTrainer])
+@pytest.mark.slow_if(first=[hf.Trainer])
+def test_dora_tokens_and_experts_resume(first, tmp_path):
+    data = [{"input_ids": ids, "labels": ids} for ids in mixtures.IDS.repeat(4, 1)]
+    config = FacTConfig("dora", 2, tokens=mixtures.IDS[0, :3])
+
+    def trained(trainer, folder, seed, resume=None):
+        model = mixtures.adapted("qwen3_moe", config, seed=seed)
+        options = arguments(folder, max_steps=2, save_steps=1, gradient_checkpointing=True)
+        trainer(model, options, train_dataset=data).train(resume_from_checkpoint=resume)
+        return mixtures.run(model.eval())
+
+    unbroken = trained(first, tmp_path, 1)
+    assert not torch.allclose(unbroken, mixtures.run(mixtures.adapted("qwen3_moe", config)), atol=1e-2)
+    assert_near(trained(first, tmp_path / "resumed", 2, str(tmp_path / "checkpoint-1")), unbroken, 1e-5)
 
 
 def test_a_checkpoint_is_an_adapter_without_the_backbone(tmp_path):

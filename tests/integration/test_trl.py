@@ -95,6 +95,7 @@ def assert_shares_the_backbone(trainer):
         ("DPO", "loss", math.log(2), LORA),
         ("DPO", "loss", math.log(2), FacTConfig(rank=4, head=["lm_head", "model.norm"])),
         ("DPO", "loss", math.log(2), UniAdapterConfig(4)),
+        ("DPO", "loss", math.log(2), FacTConfig("dora", 4, tokens=[5, 7, 9])),
         ("KTO", "loss", 0.5, LORA),
         ("GRPO", "kl", 0, LORA),
         ("RLOO", "kl", 0, LORA),
@@ -224,16 +225,17 @@ def test_several_visible_gpus_keep_the_rows_of_a_step(tmp_path, monkeypatch):
     assert logged(trainer, "loss") == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("tokens", [None, [2, 7, 9]])
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
 @pytest.mark.slow_if(name=["qwen3"])
-def test_sft_takes_the_fused_loss_on_the_labelled_rows_and_logs_what_trl_does(name, tmp_path, monkeypatch):
+def test_sft_takes_the_fused_loss_on_the_labelled_rows_and_logs_what_trl_does(name, tokens, tmp_path, monkeypatch):
     rows = [{"prompt": "w1 w2 " * (i + 1), "completion": f"w{i + 3} w3 w3"} for i in range(4)]
     extras = dict.fromkeys(["train_dataset", "eval_dataset"], datasets.Dataset.from_list(rows))
     ignored, loss = [], Cpp.loss
     monkeypatch.setattr(Cpp, "loss", lambda *args: (ignored.append((args[1].labels == -100).sum()), loss(*args))[1])
     logs = []
     for has_hook in (False, True):
-        model = architectures.adapted(name, LORA)
+        model = architectures.adapted(name, FacTConfig("lora", 4, tokens=tokens))
         model.config.final_logit_softcapping = 2.0 if name == "gemma2" else None
         if has_hook:
             model.lm_head.register_forward_hook(lambda *_: None)
@@ -260,3 +262,24 @@ def test_a_trl_whose_loss_is_unknown_is_named(monkeypatch):
     monkeypatch.delattr(trl.trainer.utils, compat.FUNCTION)
     with pytest.warns(UserWarning, match="does not know the loss of this TRL"):
         compat.asking_first(lambda request: None)
+
+
+@pytest.mark.parametrize("task", ["SFT", "DPO"])
+def test_trl_trains_a_heads_rows_as_it_trains_a_whole_head(task, tmp_path):
+    tokens = [7, 9, 13]
+    model = pyfact.apply(architectures.build("llama"), FacTConfig("lora", 4, tokens=tokens))
+    whole = pyfact.apply(architectures.build("llama"), FacTConfig("lora", 4, head=["lm_head"]))
+    for each in (model, whole):
+        trainer_for(task, each, tmp_path, max_steps=1, optim="sgd", learning_rate=1.0, max_grad_norm=0).train()
+    start = architectures.build("llama").lm_head.weight[tokens]
+    assert_near(model.pyfact.tokens.head.rows - start, whole.lm_head.weight[tokens] - start, 1e-4)
+
+
+def test_a_pair_that_the_head_shares_with_its_table_reaches_trl(tmp_path):
+    peft = pytest.importorskip("peft")
+    options = peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True, init_lora_weights=False)
+    peft.get_peft_model(architectures.build("qwen3"), options).save_pretrained(tmp_path, save_embedding_layers=False)
+    model = pyfact.load_adapter(architectures.build("qwen3"), tmp_path)
+    merged = pyfact.apply(pyfact.merge(copy.deepcopy(model)), LORA)
+    ours, expected = (logged(trainer_for("SFT", each, tmp_path, max_steps=1), "loss") for each in (model, merged))
+    assert ours == pytest.approx(expected, rel=1e-4)

@@ -13,7 +13,7 @@ import pyfact
 from pyfact import FacTConfig, UniAdapterConfig
 from pyfact.models.discovery.family import find_blocks
 from tests import architectures, oracle, zoo
-from tests.architectures import ALL, GROUPED, adapted, build, run
+from tests.architectures import ALL, adapted, build, run
 from tests.oracle import assert_near
 
 TT, LORA = FacTConfig(rank=4), FacTConfig("lora", 3, scale=0.5)
@@ -197,8 +197,11 @@ def test_several_models_in_one_wrapper(tmp_path):
 
 
 def test_what_cannot_be_adapted_is_named():
-    model = hf.MixtralForCausalLM(hf.MixtralConfig(**GROUPED, num_local_experts=2))
-    with pytest.warns(UserWarning, match=r"layers\.0\.mlp\.experts\.gate_up_proj and 1 like it \(it is a bare param"):
+    experts = {"ffn_hidden_size": 32, "moe_num_experts": 2}
+    attention = {"kv_n_heads": 2, "rope_theta": 1e4}
+    config = hf.DbrxConfig(d_model=32, n_heads=2, n_layers=2, vocab_size=50, ffn_config=experts, attn_config=attention)
+    model = hf.DbrxForCausalLM(config)
+    with pytest.warns(UserWarning, match=r"blocks\.0\.ffn\.experts\.mlp\.w1 and 1 like it \(it is a bare param"):
         pyfact.apply(model, TT)
 
 

@@ -93,6 +93,36 @@ def test_the_loss_is_the_stock_one_and_no_logits_are_made(name, reads):
     assert pyfact.explain(model, IDS, **({"decoder_input_ids": IDS} if name == "t5" else {})).loss is None
 
 
+TRAINED = [0, 1, *IDS[0, 3:5].tolist(), IDS[1, 6].item(), VOCABULARY - 1]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_trained_tokens_join_the_fused_loss(name, reads):
+    model = adapted(name, tokens=TRAINED)
+    assert_as_stock(model, lambda: model(IDS, labels=LABELS).loss)
+    assert pyfact.explain(model, IDS, labels=LABELS).loss.backend == "cpp"
+    assert not reads
+    assert_as_stock(model, lambda: (out := model(IDS, labels=LABELS)).logits.square().mean() + out.loss)
+
+
+def test_trained_tokens_have_second_derivatives_and_logits_of_their_moment():
+    model = adapted("phi, with a bias", tokens=TRAINED)
+    model.set_attn_implementation("eager")
+
+    def penalty():
+        grads = torch.autograd.grad(model(IDS, labels=LABELS).loss, trained(model), create_graph=True)
+        return sum(grad.square().sum() for grad in grads)
+
+    assert_as_stock(model, penalty, 1e-4)
+    expected, unread = model(IDS).logits, model(IDS, labels=LABELS).logits
+    zoo.randomize(model, 2)
+    assert torch.equal(unread, expected)
+
+
+def test_a_head_that_mostly_trains_multiplies_for_itself():
+    assert why_not(adapted(tokens=range(VOCABULARY))) == "half or more of the head's rows train"
+
+
 @pytest.mark.parametrize(
     "inputs",
     [

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from pyfact.calls.loss import LossCall
+from pyfact.models.loss.trained_rows import score_with
+from pyfact.nn.overlaid import WithRows
 from pyfact.ops.loss import score_rows
 from tests.oracle import BACKENDS, CPU_LEVELS, TOLERANCE, assert_near, device_for, random
 
@@ -53,6 +55,28 @@ def check(call, backend, loss_scale=1.0):
 @pytest.mark.slow_if(backend=["triton"], dtype=DTYPES[1:])
 def test_losses_metrics_and_gradient(backend, dtype, options, poisoned):
     check(drawn(backend, dtype, **options), backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("options", [{"bias": False}, {"scale": -0.7}, {"scale": 0.4, "cap": 1.0}], ids=str)
+@pytest.mark.slow_if(backend=["triton"], dtype=DTYPES[1:])
+def test_rows_that_train(backend, dtype, options, poisoned):
+    call = drawn(backend, dtype, rows=17, **options)
+    call = call._replace(labels=call.labels.masked_fill(call.labels == -100, 1), ignore_index=1)
+    ids = torch.cat([call.labels[[0, 2, 3, 6]], call.labels.new_tensor(range(128, 256))]).unique()  # a whole slice
+    rows = call.weight[ids].float().requires_grad_()
+    stale = call.weight.index_copy(0, ids, 3 * torch.randn_like(call.weight[ids]))
+    exact_rows = rows.detach().double().requires_grad_()
+    x, *expected = exact(call._replace(weight=call.weight.double().index_copy(0, ids, exact_rows)))
+    losses, entropy, is_top = score_with(WithRows(stale, ids, rows), call._replace(weight=stale), backend)
+    assert_near(losses, expected[0], TOLERANCE[dtype], "losses")
+    assert_near(entropy, expected[1], TOLERANCE[dtype], "entropy")
+    assert torch.equal(is_top, expected[2] & (call.labels != 1))
+    upstream = torch.randn_like(losses)
+    wanted = torch.autograd.grad(expected[0], (x, exact_rows), upstream.double())
+    for found, exactly in zip(torch.autograd.grad(losses, (call.x, rows), upstream), wanted, strict=True):
+        assert_near(found, exactly, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

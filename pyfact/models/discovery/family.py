@@ -10,9 +10,10 @@ from torch import nn
 from ... import checks
 from ...config import ROLES
 from ...nn.frozen import is_linear, shape_of
+from .experts import experts_in
 from .fusable import layout_of
 from .layouts import AroundAttention, OwnAttention, PreNorm
-from .roles import Roles, roles_in
+from .roles import Roles, is_marked_cross, roles_in
 from .segments import Linear, cut_linears
 from .structure import linears_in, unknown_blocks
 from .towers import tower_of
@@ -87,6 +88,7 @@ class Block(NamedTuple):
     width: int
     ancestors: list[nn.Module]  # from the model down
     linears: tuple[Linear, ...]  # the first gives the width
+    experts: tuple[Linear, ...] = ()
 
     @property
     def first_layer(self) -> nn.Module:
@@ -178,7 +180,10 @@ class _Numbering:
         linears = cut_linears(module, roles, given, isinstance(family, Discovered))
         before, width = self.last.get(tower), shape_of(module.get_submodule(linears[0].path))[1]
         stage, layer = (0, 0) if before is None else (before.stage + (before.width != width), before.layer + 1)
-        self.last[tower] = Block(module, path, family, tower, stage, layer, width, self.ancestors(path), linears)
+        experts = () if family in USER_FAMILIES else experts_in(module)
+        self.last[tower] = Block(
+            module, path, family, tower, stage, layer, width, self.ancestors(path), linears, experts
+        )
         self.blocks.append(self.last[tower])
 
     def add_known(self, module: nn.Module, path: str, family: Family) -> None:
@@ -193,7 +198,8 @@ class _Numbering:
         roles = roles_in(module)
         reads_stream = [place for place, own in roles.items() if {"q", "gate", "up"}.intersection(own)]
         roles = {place: roles[place] for place in (*reads_stream[:1], *roles)}
-        crosses = any(role.startswith("cross_") for own in roles.values() for role in own)
+        named = [own for place, own in roles.items() if not is_marked_cross(module, place)]
+        crosses = any(role.startswith("cross_") for own in named for role in own)
         tower = tower_of(path, self.ancestors(path), crosses)
         layout = _layout_of_twin(module, roles) or layout_of(module, roles)
         family = Discovered("transformer", type(module), roles, tower, layout=layout)

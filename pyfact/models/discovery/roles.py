@@ -77,13 +77,21 @@ def _unnamed_mlp(block: nn.Module, paths: list[str]) -> dict[str, Roles]:
     return found
 
 
+def is_marked_cross(block: nn.Module, path: str) -> bool:
+    """Whether only a flag says that a linear serves a cross-attention, as in diffusers' `attn2`."""
+    steps = path.split(".")
+    above = [block.get_submodule(".".join(steps[:depth])) for depth in range(1, len(steps))]
+    flagged = [module for module in above if vars(module).get("is_cross_attention") is True]
+    return not _CROSS.search(path) and any(type(module).__module__.startswith("diffusers.") for module in flagged)
+
+
 def roles_in(block: nn.Module) -> dict[str, Roles]:
     """By path from the block. A linear whose role is not known has none."""
     found: dict[str, Roles] = {}
     outside_attention = []
     for path, layer, is_inside in linears_in(block):
         roles = _attention_roles(path, layer, is_inside)
-        if roles and _CROSS.search(path):
+        if roles and (_CROSS.search(path) or is_marked_cross(block, path)):
             roles = tuple(f"cross_{role}" for role in roles)
         found[path] = roles or (() if is_inside and "mlp" not in path else _mlp_roles(path, block))
         if not (found[path] or is_inside or "experts" in path.split(".")):

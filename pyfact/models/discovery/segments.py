@@ -23,6 +23,7 @@ class Linear(NamedTuple):
     name: str  # of the whole
     segments: tuple[Segment, ...]
     is_guessed: bool = False  # its equal parts are an assumption
+    parameter: str | None = None  # of a stack of experts, whose module is no linear
 
     @property
     def roles(self) -> Roles:

@@ -10,8 +10,8 @@ from torch.autograd.function import BackwardCFunction
 from ... import checks, routes
 from ...calls.loss import LossCall
 from ...compat.modules import backward_hooks
-from ...ops.loss import score_rows
 from .pending import SUBJECT, Geometry
+from .trained_rows import score_with
 
 if TYPE_CHECKING:
     from .logits import Logits
@@ -93,7 +93,7 @@ def fused_cross_entropy(
         cap=pending.formula.cap,
         dtype=head.dtype,
     )
-    losses = _EitherWay.apply(score_rows(call, head.backend)[0], logits, target, ignore_index)
+    losses = _EitherWay.apply(score_with(head.table, call, head.backend)[0], logits, target, ignore_index)
     if reduction == "mean":  # of no label it is NaN, whose gradient is zero
         is_kept = target != ignore_index
         losses = losses.where(is_kept, 0).sum() / is_kept.sum()

@@ -14,6 +14,9 @@ from ...compat.forwards import has_foreign_forward, is_offloaded
 from ...compat.modules import has_global_hooks, is_managed_by_fsdp
 from ...compat.transformers import LOSS_FUNCTION, is_transformers_model
 from ...executor import needs_plain_ops
+from ...nn.factors import tensor_of
+from ...nn.overlaid import WithRows
+from ...nn.overlays import Overlay, RowOverlay, forward_with
 from ...ops.loss import why_not_frozen
 from ..blocks.watch import is_as_written, is_hooked
 from ..state.holder import Holder
@@ -43,7 +46,21 @@ def why_stock(holder: Holder, head: nn.Module | None) -> str | None:
         return "the head has a hook"
     if is_offloaded(head) or is_managed_by_fsdp(head):
         return "the head is offloaded or sharded"
-    return why_not_frozen(head.weight, head.bias)
+    if (overlay := _overlay_of(holder, head)) is not None:
+        if not isinstance(overlay, RowOverlay):
+            return "the head has a pair"
+        if 2 * len(overlay.tokens.ids) >= head.out_features:
+            return "half or more of the head's rows train"
+    return why_not_frozen(tensor_of(head, "weight"), head.bias)
+
+
+def _overlay_of(holder: Holder, head: nn.Module) -> Overlay | None:
+    return next((overlay for overlay in holder.overlays if overlay.module is head), None)
+
+
+def trained_rows_of(holder: Holder, head: nn.Module) -> WithRows | None:
+    overlay = _overlay_of(holder, head)
+    return overlay.on(overlay.stored) if isinstance(overlay, RowOverlay) else None
 
 
 def _is_plain_linear(head: nn.Module) -> TypeGuard[nn.Linear]:
@@ -77,17 +94,23 @@ class _Announcer:
             _awaited.head = id(self.head)
 
 
-def _forward(head: nn.Linear, input: Tensor) -> Tensor:
+def _stock_forward(holder: Holder, head: nn.Linear, input: Tensor) -> Tensor:
+    overlay = _overlay_of(holder, head)
+    return type(head).forward(head, input) if overlay is None else forward_with([overlay], input)
+
+
+def _forward(holder: Holder, head: nn.Linear, input: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or _awaited.head != id(head):
-        return type(head).forward(head, input)
+        return _stock_forward(holder, head, input)
     _awaited.head = None
+    weight = tensor_of(head, "weight")
     dtype = checks.autocast_dtype(input) or input.dtype
-    fits = input.shape[-1:] == head.weight.shape[1:] and input.device == head.weight.device and input.numel() > 0
-    if type(input) is not Tensor or not fits or (checks.autocast_dtype(head.weight) or head.weight.dtype) != dtype:
+    fits = input.shape[-1:] == weight.shape[1:] and input.device == weight.device and input.numel() > 0
+    if type(input) is not Tensor or not fits or (checks.autocast_dtype(weight) or weight.dtype) != dtype:
         routes.on_torch(SUBJECT, "the head's input is no plain tensor that fits it")
-        return type(head).forward(head, input)
+        return _stock_forward(holder, head, input)
     backend = backends.choose("loss", None, input.device, dtype)
-    return unread_logits(HeadCall(input, head.weight, head.bias, dtype, backend))
+    return unread_logits(HeadCall(input, weight, head.bias, trained_rows_of(holder, head), dtype, backend))
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
@@ -108,4 +131,4 @@ def fuse_losses(root: nn.Module, holder: Holder) -> None:
         announcer = _Announcer(holder, head, names.index("labels"))
         holder.hooks.append(model.register_forward_pre_hook(announcer.announce, with_kwargs=True))
         if _is_plain_linear(head):
-            holder.override(head, "forward", functools.partial(_forward, head))
+            holder.override(head, "forward", functools.partial(_forward, holder, head))

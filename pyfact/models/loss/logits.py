@@ -173,17 +173,25 @@ class _Read(torch.autograd.Function):
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, head: HeadCall) -> Logits:
+    def forward(ctx: Any, x: Tensor, head: HeadCall, ids: Tensor | None, rows: Tensor | None) -> Logits:
         ctx.set_materialize_grads(False)  # the fused loss sends nothing this way
-        ctx.save_for_backward(head.weight)
+        ctx.save_for_backward(head.weight, ids, rows, None if rows is None else x)
         with without_modes():
             layout = torch.empty((*x.shape[:-1], len(head.weight)), dtype=head.dtype, device="meta")
             return Logits.like(layout, x.device, Pending(head, (), Formula()), None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else grad @ ctx.saved_tensors[0].to(grad.dtype), None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, Tensor | None]:
+        if grad is None:
+            return None, None, None, None
+        weight, ids, rows, x = ctx.saved_tensors
+        if rows is None:
+            return grad @ weight.to(grad.dtype), None, None, None
+        of_rows = grad[..., ids]
+        dx = grad.index_fill(-1, ids, 0) @ weight.to(grad.dtype) + of_rows @ rows.to(grad.dtype)
+        return dx, None, None, of_rows.reshape(-1, len(ids)).T @ x.to(grad.dtype).reshape(-1, x.shape[-1])
 
 
 def unread_logits(head: HeadCall) -> Tensor:
-    return _Head.apply(head.x, head)
+    table = head.table
+    return _Head.apply(head.x, head, *((None, None) if table is None else (table.ids, table.rows)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import routes
 from ...calls.operands import in_dtype
 from ...compat.torch import version_of
+from ...nn.overlaid import WithRows
 
 SUBJECT = "the head and the loss"  # their name in `explain`
 
@@ -63,12 +64,15 @@ class Stage(NamedTuple):
 
 
 class HeadCall:
-    """One call of a frozen head. It copies the input. The weight is too large for that, and is watched."""
+    """One call of a frozen head. It copies the input and any trained rows. The weight is too large, and is watched."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, backend: str) -> None:
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, table: WithRows | None, dtype: torch.dtype, backend: str
+    ) -> None:
         self.x = x.clone(memory_format=torch.contiguous_format)
         self.weight = weight.detach()
         self.bias = None if bias is None else bias.clone()
+        self.table = None if table is None else table._replace(rows=table.rows.clone())
         self.dtype = dtype
         self.backend = backend
         self.version = version_of(weight)
@@ -87,7 +91,10 @@ class HeadCall:
                 "these logits are computed when they are first read, and the head's weight has been changed in place "
                 "since the forward pass: read them before the change"
             )
-        return F.linear(self.x.to(self.dtype), self.weight.to(self.dtype), in_dtype(self.bias, self.dtype))
+        x = self.x.to(self.dtype)
+        weight = self.weight.to(self.dtype)
+        bias = in_dtype(self.bias, self.dtype)
+        return F.linear(x, weight, bias) if self.table is None else self.table._replace(stored=weight).linear(x, bias)
 
 
 class Pending:

@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...compat.modules import has_one_projection
+from ...compat.forwards import has_foreign_forward
+from ...compat.modules import has_one_projection, parameter_table
 from ...nn.frozen import PLAIN_ATTENTIONS, PLAIN_LINEARS, is_linear, is_plain, shape_of, stored_weight, weight_of
 from ...weights import bitsandbytes, torchao
+from ...weights.base import is_plain_tensor
 from ..discovery.readers import Reading
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -47,6 +49,15 @@ def why_not_adaptable(layer: nn.Module, reading: Reading | None) -> str | None:
     if reading is not None and reading.is_named:
         return f"it is a {kind} whose parent reads its weight"
     return None if is_plain(layer) or _computes_its_product(layer) else f"its class {kind} computes more than a product"
+
+
+def why_no_overlay(module: nn.Module, name: str) -> str | None:
+    stored = parameter_table(module).get(name)
+    if stored is None:
+        return f"its {name} is computed, and is no parameter"
+    if not is_plain_tensor(stored) or stored.dtype not in _FLOATS:
+        return f"its {name} is quantised, as {stored.dtype if is_plain_tensor(stored) else type(stored).__name__}"
+    return "it has been given a forward of its own" if has_foreign_forward(module) else None
 
 
 def lookalikes_in(block: nn.Module) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from ...nn.binding import Binding
+from ...nn.overlays import Overlay
 from ..discovery.family import Block
 from ..state.holder import Holder
 from ..state.placement import Placement
@@ -20,11 +21,12 @@ class Choice(NamedTuple):
 class Attachment:
     """Making one gives the holder its tensors and checks everything. Only `attach` changes the model.
 
-    What an adapter does is all in these three, which is what a merge, an export and a pool read.
+    What an adapter does is all in these four, which is what a merge, an export and a pool read.
     """
 
     def __init__(self) -> None:
         self.bindings: dict[nn.Module, Binding] = {}  # weight updates, by linear
+        self.overlays: list[Overlay] = []  # changes of other parameters
         self.sites: dict[nn.Module, Site] = {}  # branches beside a feed-forward layer, by block
         self.key_value_sites: dict[nn.Module, KeyValueSite] = {}  # branches beside a linear
 

@@ -1,4 +1,4 @@
-"""FacT and LoRA: factors bound to linears."""
+"""FacT and LoRA: factors bound to linears, and to the weights that overlays update."""
 
 import dataclasses
 import functools
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ...compat.modules import parameter_table
 from ...config import FacTConfig
 from ...nn.binding import Binding, shared_factors, slot_factors
+from ...nn.dora import binding_class
 from ...nn.fact import FacTAttention, FacTLinear, FacTReadLinear, start_reading, stop_reading
 from ...nn.factors import Factors
 from ...nn.frozen import (
@@ -19,13 +21,14 @@ from ...nn.frozen import (
     like_weight,
     shape_of,
 )
+from ...nn.overlays import Matrices, PairOverlay
 from ..blocks.fusion import fuse
 from ..discovery.family import USER_FAMILIES, Block, module_at
 from ..discovery.readers import Reading, readings_in
 from ..state.holder import Holder
-from ..state.placement import Placement
+from ..state.placement import MOST_ROWS, Placement
 from . import fact_choice
-from .adaptable import why_not_adaptable
+from .adaptable import why_no_overlay, why_not_adaptable
 from .base import Attachment, Choice
 from .first_call import check_first_call
 
@@ -51,30 +54,51 @@ class FacTAttachment(Attachment):
         self.blocks = blocks
         self.readings: dict[nn.Module, Reading] = {}  # for the layers whose weight a parent may read
         self.attentions: list[nn.Module] = []  # each nn.MultiheadAttention with an adapted projection
-        by_path: dict[str, list[Placement]] = {}
+        self.rated: list[Binding] = []  # all that follow the rate of dropout
+        by_weight: dict[tuple[str, str | None], list[Placement]] = {}
         for placement in holder.placements:
-            by_path.setdefault(placement.path, []).append(placement)
-        block_of = {f"{block.path}.{linear.path}": block for block in blocks for linear in block.linears}
+            by_weight.setdefault((placement.path, placement.parameter), []).append(placement)
+        block_of = {f"{block.path}.{own.path}": block for block in blocks for own in (*block.linears, *block.experts)}
         refused: dict[str, str] = {}
-        for path, placements in by_path.items():
+        for (path, parameter), placements in by_weight.items():
             block = block_of.get(path)
-            owner_path = path.rpartition(".")[0] if block is None else block.path
-            owner = model.get_submodule(owner_path)
-            name = path.removeprefix(owner_path).lstrip(".")
-            reading = readings_in(owner, [name]).get(name)
-            if reason := why_not_adaptable(owner.get_submodule(name), reading):
+            if parameter is None:
+                reason = self._add_linear(model, path.rpartition(".")[0] if block is None else block.path, placements)
+            else:
+                reason = self._add_overlay(model.get_submodule(path), parameter, placements)
+            if reason:
                 refused[path] = reason
-                continue
-            self._bind(owner.get_submodule(name), placements)
-            self._note_readers(owner, name, reading)
-            if block is not None:
+            elif block is not None:
                 holder.adapted_blocks[block.module] = None if config.fuse_blocks else "fuse_blocks is off"
         if refused:
             raise ValueError(f"FacT cannot adapt {fact_choice.listed(refused)}")
 
-    def _bind(self, layer: nn.Module, placements: Sequence[Placement]) -> None:
+    def _add_linear(self, model: nn.Module, owner_path: str, placements: Sequence[Placement]) -> str | None:
+        """Says why it could not."""
+        owner = model.get_submodule(owner_path)
+        name = placements[0].path.removeprefix(owner_path).lstrip(".")
+        layer = owner.get_submodule(name)
+        reading = readings_in(owner, [name]).get(name)
+        if reason := why_not_adaptable(layer, reading):
+            return reason
+        self.bindings[layer] = self._bind(layer, placements)
+        self._note_readers(owner, name, reading)
+        return None
+
+    def _add_overlay(self, module: nn.Module, parameter: str, placements: Sequence[Placement]) -> str | None:
+        """Says why it could not."""
+        if reason := why_no_overlay(module, parameter):
+            return reason
+        is_transposed = fact_choice.matrices_of(module, parameter).is_transposed
+        matrices = Matrices(placements[0].experts, placements[0].shape, is_transposed)
+        binding = self._bind(module, placements)
+        self.overlays.append(PairOverlay(module, parameter, self.holder.switch, binding, matrices))
+        return None
+
+    def _bind(self, layer: nn.Module, placements: Sequence[Placement]) -> Binding:
         like = like_weight(layer)
-        rows, columns = shape_of(layer)
+        rows, columns = placements[0].shape
+        experts = placements[0].experts
         block = placements[0].block
         shared = self.holder.add(placements[0].shared, shared_factors(self.config, block, like))
         slots: list[Factors | None] = []
@@ -86,13 +110,17 @@ class FacTAttachment(Attachment):
             if gap:
                 slots.append(None)
                 widths.append(gap)
-            factors = slot_factors(self.config, block, (placement.height, columns), like, placement.rank)
+            factors = slot_factors(self.config, block, (placement.height, columns), like, placement.rank, experts)
             slots.append(self.holder.add(placement.key, factors))
             widths.append(placement.height)
         if sum(widths) < rows:
             slots.append(None)
             widths.append(rows - sum(widths))
-        self.bindings[layer] = Binding(self.config, block, shared, slots, tuple(widths), self.holder.switch)
+        kind = binding_class(self.config)
+        self.rated.append(
+            kind(self.config, block, shared, slots, tuple(widths), self.holder.switch, experts is not None)
+        )
+        return self.rated[-1]
 
     def _note_readers(self, owner: nn.Module, path: str, reading: Reading | None) -> None:
         layer, parent = owner.get_submodule(path), owner.get_submodule(path.rpartition(".")[0])
@@ -122,7 +150,7 @@ class FacTAttachment(Attachment):
                 self._rebind(layer, binding)
         holder.bindings = dict(self.bindings)
         if self.config.dropout:
-            holder.add_module("dropout", RankDropout(self.config.dropout, list(self.bindings.values())))
+            holder.add_module("dropout", RankDropout(self.config.dropout, self.rated))
         for reader in dict.fromkeys(module for reading in self.readings.values() for module in reading.readers):
             holder.hooks.append(reader.register_forward_pre_hook(start_reading))
             holder.hooks.append(reader.register_forward_hook(stop_reading, always_call=True))
@@ -149,10 +177,23 @@ def _by_role(blocks: Sequence[Block]) -> dict[tuple[str, int, str], Placement]:
     return {
         (placement.tower, placement.layer, placement.role): placement
         for block in blocks
-        for linear in block.linears
+        for linear in (*block.linears, *block.experts)
         for segments in ([linear.whole], linear.segments)
         for placement in fact_choice.placements_of(block, linear, segments)
     }
+
+
+def _has_place(module: nn.Module, placement: Placement) -> bool:
+    """A table's length is checked later, since the load may change it."""
+    if placement.parameter is None:
+        return is_linear(module) and shape_of(module) == placement.shape and placement.experts is None
+    stored = parameter_table(module).get(placement.parameter)
+    if stored is None or stored.dim() < 2:
+        return False
+    experts, shape, _ = fact_choice.matrices_of(module, placement.parameter)
+    if isinstance(module, nn.Embedding | nn.Linear) and 0 < placement.shape[1] <= MOST_ROWS:
+        shape = shape[0], placement.shape[1]
+    return (experts, shape) == (placement.experts, placement.shape)
 
 
 class FacT:
@@ -167,15 +208,15 @@ class FacT:
 
         def located(placement: Placement) -> Placement:
             layer = module_at(model, placement.path)
-            if layer is not None and is_linear(layer) and shape_of(layer) == placement.shape:
+            if layer is not None and _has_place(layer, placement):
                 return placement
             found = by_role().get((placement.tower, placement.layer, placement.role))
             if found is None:
                 raise ValueError(f"it holds {placement.key}, for which this model has no place: no {placement.path}")
-            wanted, offered = ([own.height, own.shape[1]] for own in (placement, found))
+            wanted, offered = ([*filter(None, [own.experts]), own.height, own.shape[1]] for own in (placement, found))
             if wanted != offered:
                 raise ValueError(f"the weight of {placement.key} has shape {wanted}, but this model has {offered}")
-            return placement._replace(path=found.path, shape=found.shape, rows=found.rows)
+            return placement._replace(path=found.path, shape=found.shape, rows=found.rows, parameter=found.parameter)
 
         return [located(placement) for placement in stored]
 

@@ -11,14 +11,15 @@ from ...ambient import Switch
 from ...compat.accelerate import WRAPPED_FORWARD
 from ...compat.forwards import forward_name, is_ours
 from ...compat.modules import COMPILED_MODULE, child_table
-from ...config import Config
+from ...config import Config, once_drawn
 from ...nn.binding import Binding
+from ...nn.overlays import Overlay
 from ..discovery.family import Block
 from ..discovery.structure import CONTAINERS
 from .heads import Head, heads_at
 from .masters import Masters
 from .originals import Originals
-from .placement import Placement
+from .placement import Placement, TokenTable
 from .tensors import HOLDER
 
 Owned = TypeVar("Owned", bound=nn.Module)
@@ -35,11 +36,14 @@ class Holder(nn.Module):
 
     originals: Originals  # from when it is attached
 
-    def __init__(self, config: Config, families: list[str], placements: Sequence[Placement]) -> None:
+    def __init__(
+        self, config: Config, families: list[str], placements: Sequence[Placement], token_tables: Sequence[TokenTable]
+    ) -> None:
         super().__init__()
         self.config = config
         self.families = families
         self.placements = list(placements)
+        self.token_tables = list(token_tables)
         self.switch = Switch()
         self.labels: list[str] | None = None
         self.metadata: dict[str, object] = {}
@@ -50,6 +54,7 @@ class Holder(nn.Module):
         self.original_problem_type: str | None = None
         # Plain containers: the modules in them belong to the model, and must not be registered here.
         self.bindings: dict[nn.Module, Binding] = {}
+        self.overlays: list[Overlay] = []
         self.classes: list[tuple[nn.Module, type]] = []
         self.overrides: list[_Override] = []
         self.hooks: list[RemovableHandle] = []
@@ -59,6 +64,11 @@ class Holder(nn.Module):
     def op(self) -> str:
         """The public op whose back end the blocks take."""
         return self.config.op
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Holders with the same have the same tensors, in the same places."""
+        return once_drawn(self.config), self.placements, self.token_tables, self.head_paths
 
     def heads_of(self, model: nn.Module) -> dict[str, Head]:
         return heads_at(model, self.head_paths)

@@ -8,14 +8,15 @@ from torch import nn
 from ...compat.modules import child_table
 from ..discovery.family import Block, module_at
 
+MOST_ROWS = 2**24  # of a table of which a file holds only some rows, or a pair
 _STACKS = (nn.ModuleList, nn.Sequential)
 
 
 class Placement(NamedTuple):
-    """FacT's factors for some rows of a linear, or a UniAdapter beside a block."""
+    """FacT's factors for some rows of a linear or of another weight, or a UniAdapter beside a block."""
 
     key: str  # what its tensors' names start with
-    path: str  # of the linear or the block, from the adapted model
+    path: str  # of the weight's module or of the block, from the adapted model
     tower: str  # these three find it again where a library has renamed the path
     layer: int
     role: str
@@ -24,10 +25,20 @@ class Placement(NamedTuple):
     shared: str = ""  # the key of the factors that it shares with other layers
     block: int = 0  # the size d of the blocks that FacT cuts a weight into
     rank: int | None = None  # if it is not the config's
+    parameter: str | None = None  # the weight's name, if an overlay updates it
+    experts: int | None = None  # how many matrices of that shape it stacks
 
     @property
     def height(self) -> int:
         return self.rows[1] - self.rows[0]
+
+
+class TokenTable(NamedTuple):
+    """An embedding or an LM head of which some rows train. Tied ones have one key."""
+
+    key: str
+    path: str
+    ids: tuple[int, ...]
 
 
 def _depth(stack: nn.Module) -> int:

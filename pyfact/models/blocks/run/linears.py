@@ -92,7 +92,7 @@ class LinearRun(Run):
         """The layers as modules. An adapted one notes its own route."""
         self._note_outside(reason, *[layer.layer for layer in layers if layer.binding is None])
         given = self._tensor(z)
-        outputs = {index: self.program.outside(layers[index].layer, given) for index in order}
+        outputs = {index: self.program.outside(layers[index].called, given) for index in order}
         y = joined([outputs[index] for index in range(len(layers))])
         return Flow(y, y.dtype, z.lead)
 
