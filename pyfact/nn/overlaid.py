@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..compat.trees import tree_map_only
+from ..executor import needs_plain_ops
 from ..numerics import without_autocast
 from ..weights.base import StandIn, only_describes
 
@@ -103,6 +105,12 @@ class WithRows(NamedTuple):
         return F.linear(x, self.stored, bias).index_copy_(-1, self.ids, self.own_columns(x, bias))
 
 
+def _summed(stored: Tensor, left: Tensor, right: Tensor, excess: Tensor | None) -> Tensor:
+    with without_autocast(stored.device):
+        total = stored + left @ right
+        return (total if excess is None else total.addcmul(total, excess)).to(stored.dtype)
+
+
 class LowRankSum:
     """(stored + left right) (1 + excess), of one matrix or of a stack. `excess` is one row or one column of each."""
 
@@ -114,9 +122,10 @@ class LowRankSum:
         self.dropout = dropout
 
     def dense(self) -> Tensor:
-        with without_autocast(self.stored.device):
-            total = self.stored + self.left @ self.right
-            return (total if self.excess is None else total.addcmul(total, self.excess)).to(self.stored.dtype)
+        parts = self.stored, self.left, self.right, self.excess
+        if torch.compiler.is_compiling() and not needs_plain_ops():  # its backward pass then builds the sum again
+            return checkpoint(_summed, *parts, use_reentrant=False)
+        return _summed(*parts)
 
     def transposed(self) -> "LowRankSum":
         excess = None if self.excess is None else self.excess.mT
@@ -141,6 +150,8 @@ class LowRankSum:
         axes = self.stored.dim()
         if name == "getitem" and axes == 3:
             return self._picked(rest[0])
+        if name == "float":
+            return LowRankSum(self.stored.float(), self.left, self.right, self.excess, self.dropout)
         swaps_last = name == "transpose" and {axis % axes for axis in rest} == {axes - 2, axes - 1}
         return self.transposed() if swaps_last or name == "mT" or (name in ("T", "t") and axes == 2) else None
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import routes
 from ..ambient import Switch
@@ -61,6 +62,10 @@ def matrices_in(module: nn.Module, shape: Sequence[int]) -> Matrices:
     )
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or needs_plain_ops()
+
+
 @dataclass(eq=False)
 class Overlay:
     module: nn.Module
@@ -108,8 +113,7 @@ class Overlay:
         if not self.lent:
             self.beneath = settings.get(self.name)
         stored = self.stored if self.beneath is None else self.beneath
-        is_traced = torch.compiler.is_compiling() or needs_plain_ops()
-        self.lent.append(self.dense(stored) if as_dense or is_traced else self.stand_in(stored))
+        self.lent.append(self.dense(stored) if as_dense or _is_traced() else self.stand_in(stored))
         settings[self.name] = self.lent[-1]
 
     def take_back(self) -> None:
@@ -124,21 +128,29 @@ class Overlay:
             self.beneath = None
 
 
+def _forward_lending(overlays: Sequence[Overlay], as_dense: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    module = overlays[0].module
+    lent = []
+    try:
+        for overlay in overlays:
+            overlay.lend(as_dense)
+            lent.append(overlay)
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        for overlay in lent:
+            overlay.take_back()
+
+
 def forward_with(overlays: Sequence[Overlay], /, *args: object, **kwargs: object) -> Any:
     """The forward of the module that these overlays are on."""
     module = overlays[0].module
     if not overlays[0].switch.on:
         return type(module).forward(module, *args, **kwargs)
     routes.on_torch(module, "the model's own code multiplies it, and its update")
-    lent = []
-    try:
-        for overlay in overlays:
-            overlay.lend(as_dense=not multiplies_with_torch(module))
-            lent.append(overlay)
-        return type(module).forward(module, *args, **kwargs)
-    finally:
-        for overlay in lent:
-            overlay.take_back()
+    as_dense = not multiplies_with_torch(module)
+    if as_dense and torch.is_grad_enabled() and not _is_traced():  # or each layer's sum would be saved
+        return checkpoint(_forward_lending, overlays, as_dense, args, kwargs, use_reentrant=False)
+    return _forward_lending(overlays, as_dense, args, kwargs)
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import pyfact
 from pyfact import FacTConfig
 from pyfact.formats import FORMATS
+from pyfact.nn.overlaid import LowRankSum, Overlaid
 from tests import mixtures, zoo
 from tests.mixtures import EXPERTS, IDS, adapted, build, by_hand, run
 from tests.oracle import ROOT, TOLERANCE, assert_near
@@ -55,6 +56,29 @@ def test_no_dense_copy_is_built(name, implementation, kind, monkeypatch):
     assert_right(name, model)
 
 
+def test_a_cast_of_one_expert_builds_no_dense_copy(monkeypatch):
+    stack, left, right, x = (
+        torch.randn(2, 6, 5).bfloat16(),
+        torch.randn(2, 6, 3),
+        torch.randn(2, 3, 5),
+        torch.randn(4, 6),
+    )
+    monkeypatch.delattr(LowRankSum, "dense")
+    y = x @ Overlaid.of(LowRankSum(stack, left, right, None, 0.0))[1].float()
+    assert_near(y, x.double() @ (stack.double() + left.double() @ right.double())[1], TOLERANCE[torch.float32])
+
+
+def dense_copies_saved(model):
+    """For the backward pass: the tensors of a stack's size that are none of the model's own."""
+    stacks = [overlay.stored for overlay in model.pyfact.overlays]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t), t)[1], lambda t: t):
+        logits = run(model)
+    assert saved and logits.requires_grad
+    alike = [t for t in saved if any(sorted(t.shape) == sorted(stack.shape) for stack in stacks)]
+    return [t for t in alike if t.data_ptr() not in {stack.data_ptr() for stack in stacks}]
+
+
 def test_another_packages_kernel_gets_the_dense_weights(monkeypatch):
     from transformers.integrations import moe
 
@@ -62,13 +86,14 @@ def test_another_packages_kernel_gets_the_dense_weights(monkeypatch):
 
     def kernel(experts, *args):
         given.append(type(experts.gate_up_proj))
-        return moe.batched_mm_experts_forward(experts, *args)
+        return moe.grouped_mm_experts_forward(experts, *args)
 
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "mine", kernel)
     model = adapted("mixtral", TT)
     model.config._experts_implementation = "mine"
     assert_right("mixtral", model)
     assert set(given) == {torch.Tensor}
+    assert not dense_copies_saved(model)
 
 
 def test_an_expert_that_gets_no_token_gets_no_gradient(poisoned):
@@ -236,8 +261,17 @@ def test_a_hub_kernel_that_would_skip_the_update_is_refused():
 
 
 @pytest.mark.slow
-def test_compiled():
-    model = adapted("mixtral", TT, "batched_mm")
+def test_compiled(monkeypatch):
+    from functorch.compile import make_boxed_func
+    from torch._inductor.compile_fx import compile_fx
+
+    def inductor_without_kernels(graph, inputs):
+        """It chooses what to save as inductor does."""
+        return compile_fx(graph, inputs, inner_compile=lambda part, *_, **__: make_boxed_func(part.forward))
+
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    model = adapted("mixtral", FacTConfig(rank=4, roles=["gate", "up", "down"]), "grouped_mm")
     expected = zoo.gradients(model, run(model))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=inductor_without_kernels)
     zoo.assert_same_gradients(zoo.gradients(compiled, run(compiled)), expected)
+    assert not dense_copies_saved(compiled)
