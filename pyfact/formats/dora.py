@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from ..numerics import without_autocast
 from .base import Factor
 from .lora import Lora
 
@@ -18,15 +16,11 @@ class Dora(Lora):
         return super().own(ranks, block, out_features, in_features) | {MAGNITUDE: Factor((out_features,), "ones")}
 
 
-def row_norms(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Of weight + left right, which is never built. As in the paper, no gradient passes through them."""
-    weight, left, right = weight.detach(), left.detach(), right.detach()
-    with without_autocast(weight.device):
-        # |w + l R|² = |w|² + l · (2 w Rᵀ + l R Rᵀ)
-        own = torch.linalg.vector_norm(weight, dim=-1, dtype=torch.promote_types(weight.dtype, left.dtype))
-        crossed = (weight @ right.mT.to(weight.dtype)).to(left.dtype)
-        added = (left * (2 * crossed + left @ (right @ right.mT))).sum(-1)
-        return (own.square() + added).clamp(min=0).sqrt()
+def row_norms(own: Tensor, crossed: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Of W + left right, which is never built, from W's `own` norms and its product with the transpose of right."""
+    # |w + l R|² = |w|² + l · (2 w Rᵀ + l R Rᵀ)
+    added = (left * (2 * crossed.to(left.dtype) + left @ (right @ right.mT))).sum(-1)
+    return (own.square() + added).clamp(min=0).sqrt()
 
 
 def gains(magnitudes: Tensor, norms: Tensor) -> Tensor:

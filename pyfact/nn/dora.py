@@ -12,17 +12,46 @@ from ..compat.transformers import is_conv1d
 from ..config import FacTConfig
 from ..executor import needs_plain_ops
 from ..formats import FORMATS, Dora, dora
+from ..numerics import sum_dtype, without_autocast
 from ..weights.int8 import Int8Weight
+from . import int8 as int8_products
 from .binding import Binding
 from .factors import tensor_of
 
 
+def _own_norms(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight, dim=-1, dtype=sum_dtype(weight.dtype))
+
+
+def _matrix(stored: Tensor) -> Tensor:
+    """[out, in]. It stays in int8 where `_of_int8` may look at its values."""
+    if not isinstance(stored, Int8Weight):
+        return weights.dequantised(None, stored)
+    stays = stored.is_cpu and not (torch.compiler.is_compiling() or needs_plain_ops())
+    matrix = stored if stays else stored.dequantize()
+    return matrix.T if stored.is_transposed else matrix
+
+
 class DoraBinding(Binding):
     why_called: ClassVar[str] = "DoRA scales each linear's outputs, so they are called one by one"
+    kept_norms: tuple[Tensor, Tensor] | None = None  # of a weight in int8, after the scales by which it is known
 
+    def _of_int8(self, weight: Int8Weight, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Dequantising would take several times as long as the layer's product."""
+        if self.kept_norms is None or not torch.equal(self.kept_norms[0], weight.scales):
+            self.kept_norms = weight.scales.clone(), _own_norms(weight.dequantize())
+        return self.kept_norms[1], int8_products.product(right, weight, None).T
+
+    @torch.no_grad()
     def _norms(self, weight: Tensor) -> Sequence[Tensor]:
-        """For each band."""
-        return dora.row_norms(weight, *self.pair(weight.shape[-1], weight.device)).split(self.widths, -1)
+        """For each band. As in the paper, no gradient passes through them."""
+        left, right = (factor.detach() for factor in self.pair(weight.shape[-1], weight.device))
+        with without_autocast(weight.device):
+            if isinstance(weight, Int8Weight):
+                own, crossed = self._of_int8(weight, right)
+            else:
+                own, crossed = _own_norms(weight.detach()), weight.detach() @ right.mT.to(weight.dtype)
+            return dora.row_norms(own, crossed, left, right).split(self.widths, -1)
 
     @torch.no_grad()
     def start(self, weight: Tensor) -> None:
@@ -60,11 +89,7 @@ class DoraBinding(Binding):
 
     def linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         y = super().linear(x, stored, bias, training)
-        if not self.switch.on:
-            return y
-        weight = weights.dequantised(None, stored)
-        is_transposed = isinstance(stored, Int8Weight) and stored.is_transposed
-        return self._scaled(y, weight.T if is_transposed else weight, bias)
+        return self._scaled(y, _matrix(stored), bias) if self.switch.on else y
 
     def _scaled_output(self, layer: nn.Module, y: Tensor) -> Tensor:
         if not self.switch.on:

@@ -134,6 +134,19 @@ def test_int8_takes_the_norms_of_the_rounded_weights(name):
     )
 
 
+def test_int8_keeps_its_norms_until_the_weight_changes(monkeypatch):
+    layer = pyfact.quantize(adapted("llama", DORA)).model.layers[1].self_attn.q_proj
+    x = torch.randn(5, layer.in_features)
+    layer(x)
+    with torch.no_grad():
+        layer.weight.copy_(3 * layer.weight.flip(0))
+    factors = {name: factor.double() for name, factor in layer.binding.adapted[0].tensors().items()}
+    expected = by_hand(x.double(), layer.weight.dequantize().double(), None, **factors)
+    assert_near(layer(x), expected, 0.02)
+    monkeypatch.delattr("pyfact.weights.rotated.decode")
+    assert_near(layer(x), expected, 0.02)
+
+
 def test_four_bits_give_pefts_result(tmp_path):
     peft = pytest.importorskip("peft")
     pytest.importorskip("bitsandbytes")
