@@ -14,7 +14,8 @@ _READ = (
 _WITHOUT_EFFECT = (
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
-    *("megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
+    *("megatron_core", "qalora_group_size", "runtime_config"),
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
 )
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 STARTS_FROM_WEIGHTS = ("pissa", "olora")  # they take the first pair out of the weight, and the weight alone tells it

@@ -227,3 +227,19 @@ def test_a_grouped_convolution_is_named(tmp_path):
         save_peft(build("segformer"), tmp_path, r=128, target_modules=r".*\.0\.mlp\.dwconv\.dwconv")
     with pytest.raises(AdapterError, match="dwconv, and pyfact has no pair for such a Conv2d"):
         pyfact.load_adapter(build("segformer"), tmp_path)
+
+
+def test_unsorted_tokens_keep_their_rows_under_another_task_model(tmp_path):
+    save_peft(build("qwen3"), tmp_path / "peft", trainable_token_indices=[9, 3, 12])
+    model = pyfact.load_adapter(build("qwen3"), tmp_path / "peft")
+    pyfact.save_adapter(model, tmp_path / "ours")
+    ids = torch.tensor([[9, 3, 12, 5]])
+    bare = pyfact.load_adapter(build("qwen3").model, tmp_path / "ours")
+    assert_near(bare(ids).last_hidden_state, model.model(ids).last_hidden_state, 2e-5)
+
+
+def test_a_start_that_peft_has_converted_leaves_only_its_settings(tmp_path):
+    save_peft(build("llama"), tmp_path)
+    expected = run("llama", peft.PeftModel.from_pretrained(build("llama"), tmp_path))
+    rewrite(tmp_path, dict, corda_config={"corda_method": "kpm"})
+    assert_near(run("llama", pyfact.load_adapter(build("llama"), tmp_path)), expected, 2e-5)

@@ -176,7 +176,7 @@ def test_checkpointing_with_dropout(reentrant):
 
 @pytest.mark.slow
 def test_compiled():
-    model = adapted("llama", DORA)
+    model = adapted("llama", FacTConfig("dora", 4, roles=["v", "down"]))
     expected = zoo.gradients(model, run("llama", model))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     zoo.assert_same_gradients(zoo.gradients(compiled, run("llama", compiled)), expected)

@@ -147,6 +147,7 @@ def test_an_export_loads_in_peft_and_here(opened, adds, tmp_path):
 
 def test_a_later_resize_is_refused():
     model = adapted("llama")
+    assert model.resize_token_embeddings(48, pad_to_multiple_of=10) is model.get_input_embeddings()
     with pytest.raises(ValueError, match="resize first"):
         grown(model)
     assert run(grown(pyfact.remove_adapter(model)), NEW).shape[-1] == 52

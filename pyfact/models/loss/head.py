@@ -55,7 +55,8 @@ def why_stock(holder: Holder, head: nn.Module | None) -> str | None:
 
 
 def _overlay_of(holder: Holder, head: nn.Module) -> Overlay | None:
-    return next((overlay for overlay in holder.overlays if overlay.module is head), None)
+    own = [overlay for overlay in holder.overlays if overlay.module is head]
+    return own[0] if own else None
 
 
 def trained_rows_of(holder: Holder, head: nn.Module) -> WithRows | None:

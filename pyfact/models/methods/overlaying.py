@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from ...compat.accelerate import UNPREPARED_FORWARD
 from ...compat.forwards import has_foreign_forward, runs_hub_kernel
 from ...compat.transformers import is_transformers_model
 from ...nn.overlays import Overlay, PairOverlay, RowOverlay, forward_with
+from ...numerics import ceil_div
 from ..blocks.watch import is_as_written
 from ..discovery.readers import readings_in
 from ..state.holder import Holder
@@ -39,11 +40,18 @@ def _refuse_hub_kernels(overlay: PairOverlay, parent: nn.Module, _: object) -> N
     if overlay.switch.on and (runs_hub_kernel(parent) or runs_hub_kernel(overlay.module)):
         raise RuntimeError(
             f"a kernel from the Hub runs {type(parent).__name__}, and would skip the update of its experts: load the "
-            "model without use_kernels, or merge the adapter first"
+            "model without use_kernels, merge the adapter first, or give a new one only the roles of attention"
         )
 
 
-def _refuse_resizing(*_: object, **__: object) -> NoReturn:
+def _refuse_resizing(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+) -> nn.Embedding:
+    """Scripts often ask for the size that a load has already given the table."""
+    table = model.get_input_embeddings()
+    unit = pad_to_multiple_of or 1
+    if ceil_div(new_num_tokens or table.num_embeddings, unit) * unit == table.num_embeddings:
+        return table
     raise ValueError(
         "this adapter has rows or a pair in the table of tokens, which a resize would leave behind: resize first, and "
         "then apply or load the adapter"
@@ -79,4 +87,4 @@ def attach_overlays(model: nn.Module, holder: Holder, overlays: Sequence[Overlay
             holder.hooks.append(above[-1].register_forward_pre_hook(functools.partial(_refuse_hub_kernels, first)))
         if isinstance(module, nn.Embedding | nn.Linear):
             for resizer in filter(is_transformers_model, above):
-                holder.override(resizer, "resize_token_embeddings", _refuse_resizing)
+                holder.override(resizer, "resize_token_embeddings", functools.partial(_refuse_resizing, resizer))

@@ -63,7 +63,8 @@ def locate(model: nn.Module, stored: Sequence[TokenTable], ids: Sequence[int] | 
     """Where a path is gone, as under another task model, the tables are chosen as for a new adapter."""
     if all(isinstance(module_at(model, table.path), nn.Embedding | nn.Linear) for table in stored):
         return list(stored)
-    return choose(model, ids)
+    in_order = {table.key: table.ids for table in stored}  # of the rows, which a PEFT folder does not sort
+    return [table._replace(ids=in_order.get(table.key, table.ids)) for table in choose(model, ids)]
 
 
 def bind(model: nn.Module, holder: Holder) -> list[RowOverlay]:
