@@ -218,3 +218,12 @@ class ByHand:
     def zero_grad(self):
         for leaf in self.leaves.values():
             leaf.grad = None
+
+
+def assert_disables_and_reloads(model, backbone, run, folder):
+    expected, plain = run(model), run(backbone)
+    with pyfact.disable_adapter(model):
+        assert torch.equal(run(model), plain)
+    pyfact.save_adapter(model, folder)
+    assert torch.equal(run(pyfact.load_adapter(backbone, folder)), expected)
+    assert torch.equal(run(pyfact.remove_adapter(backbone)), plain)

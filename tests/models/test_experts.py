@@ -139,14 +139,9 @@ def test_quantised_experts_are_named():
 @pytest.mark.parametrize("kind", ["tt", "matrix_batch", "dora"])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_disable_save_load_merge_and_remove(name, kind, tmp_path):
-    model, plain = adapted(name, config_for(kind)), run(build(name))
+    model = adapted(name, config_for(kind))
     expected = run(model)
-    with pyfact.disable_adapter(model):
-        assert torch.equal(run(model), plain)
-    pyfact.save_adapter(model, tmp_path)
-    loaded = pyfact.load_adapter(build(name), tmp_path)
-    assert torch.equal(run(loaded), expected)
-    assert torch.equal(run(pyfact.remove_adapter(loaded)), plain)
+    zoo.assert_disables_and_reloads(model, build(name), run, tmp_path)
     assert_near(run(pyfact.merge(model)), expected, 2e-5)
     assert model.state_dict().keys() == build(name).state_dict().keys()
 

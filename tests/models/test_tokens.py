@@ -85,14 +85,9 @@ def test_a_parent_that_reads_the_table_gets_the_rows():
 @pytest.mark.parametrize("name", ["llama", "qwen3", "t5"])
 @torch.no_grad()
 def test_disable_save_load_merge_and_remove(name, tmp_path):
-    model, plain = adapted(name), run(build(name))
+    model = adapted(name)
     expected = run(model)
-    with pyfact.disable_adapter(model):
-        assert torch.equal(run(model), plain)
-    pyfact.save_adapter(model, tmp_path)
-    loaded = pyfact.load_adapter(build(name), tmp_path)
-    assert torch.equal(run(loaded), expected)
-    assert torch.equal(run(pyfact.remove_adapter(loaded)), plain)
+    zoo.assert_disables_and_reloads(model, build(name), run, tmp_path)
     pyfact.merge(model)
     assert_near(run(model), expected, 2e-5)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == (name != "llama")
