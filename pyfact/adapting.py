@@ -7,6 +7,7 @@ from .config import Config
 from .models import lifecycle
 from .models.lifecycle import Model
 from .models.methods import method_of, tokens
+from .models.methods.scale import with_scale
 from .models.state.fingerprint import fingerprint_of
 from .models.state.head_search import find_heads
 from .models.state.holder import unwrap
@@ -22,6 +23,7 @@ def apply(model: Model, config: Config) -> Model:
     blocks = lifecycle.blocks_beside_head(found, config)
     heads = find_heads(root, blocks, config.head)
     choice = method.choose(config, blocks)
+    config = with_scale(config, root, choice.placements)
     fitting = lifecycle.fit(root, blocks, config, choice.placements, tokens.choose(root, config.tokens), heads)
     if choice.left_out:
         warnings.warn(choice.left_out, stacklevel=2)

@@ -55,7 +55,8 @@ class FacTConfig:
         format: "tt", "tucker", "matrix_batch", "lora" for one pair A, B on each linear, or "dora" for such a pair
             and a magnitude for each output.
         rank: one number, or (r1, r2) for TT and (r0, r1, r2) for Tucker; each from 1 to 128, or 1,024 for a pair.
-        scale: multiplies the update.
+        scale: multiplies the update. With None, `apply` chooses that of TT and Tucker by the rank and the size of the
+            backbone's weights; anything else takes 1.
         dropout: acts in rank space.
         roles: the linears and experts to adapt; None takes all in the blocks.
         towers: the encoders to adapt, such as "vision"; None takes all.
@@ -67,7 +68,7 @@ class FacTConfig:
 
     format: str = "tt"
     rank: int | Sequence[int] = 8
-    scale: float = 1.0
+    scale: float | None = None
     dropout: float = 0.0
     roles: Sequence[str] | None = None
     towers: Sequence[str] | None = None
@@ -87,7 +88,7 @@ class FacTConfig:
                 )
         for rank in self.ranks:
             _check_size("rank", rank, FORMATS[self.format].max_rank)
-        checks.check_number("scale", self.scale)
+        checks.check_number("scale", self.multiplier)
         checks.check_dropout(self.dropout)
         _check_flags(self, "fuse_blocks")
         for field in ("roles", "towers", "head"):
@@ -102,6 +103,10 @@ class FacTConfig:
     def op(self) -> str:
         """The public op whose back end its layers take."""
         return f"{self.format}_linear"
+
+    @property
+    def multiplier(self) -> float:
+        return 1.0 if self.scale is None else self.scale
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -154,6 +159,6 @@ class UniAdapterConfig:
 Config = FacTConfig | UniAdapterConfig
 
 
-def once_drawn(config: Config | None) -> Config | None:
-    """For comparing configs: an adapter that has its tensors is the same however they started."""
-    return replace(config, init=INITS[0]) if isinstance(config, FacTConfig) else config
+def structure_of(config: Config | None) -> Config | None:
+    """For comparing configs: without FacT's start and scale, which a load replaces in place."""
+    return replace(config, init=INITS[0], scale=None) if isinstance(config, FacTConfig) else config

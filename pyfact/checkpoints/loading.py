@@ -57,6 +57,7 @@ def _refill(root: nn.Module, holder: Holder, fitted: Fitted) -> None:
     earlier = {path: head for path, head in originals.heads.items() if path not in fitted.heads}
     buffers = {path: originals.buffers[path] for path in originals.changed_buffers(root)}
     _write(root, head_tools.tensors_by_path(earlier) | buffers)
+    holder.take_config(fitted.fitting.holder.config)
     with torch.no_grad():
         for name, factor in holder.named_parameters():
             factor.copy_(fitted.fitting.holder.get_parameter(name)).grad = None

@@ -118,7 +118,7 @@ class PeftFolder:
             placement = places.of(pair)
             stored.placements.append(placement)
             stored.tensors[f"{placement.key}.a"] = pair.a
-            stored.tensors[f"{placement.key}.b"] = pair.b / stored.config.scale
+            stored.tensors[f"{placement.key}.b"] = pair.b / stored.config.multiplier
             if pair.magnitude is not None:
                 stored.tensors[f"{placement.key}.{MAGNITUDE}"] = pair.magnitude
             if self.options.start == "mica":

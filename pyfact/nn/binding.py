@@ -108,7 +108,7 @@ class Binding:
                 else as_pair(updates.pop(0), width, columns)
                 for slot, width in zip(self.slots, self.widths, strict=True)
             ]
-            return self.config.scale * block_diagonal([b for b, _ in pairs]), joined([a for _, a in pairs], 0)
+            return self.config.multiplier * block_diagonal([b for b, _ in pairs]), joined([a for _, a in pairs], 0)
 
         with without_autocast(like.device):
             if not self.is_stacked:
@@ -124,7 +124,7 @@ class Binding:
         return [Band(first + sum(widths[:i]), widths[i]) for i, slot in enumerate(self.slots) if slot is not None]
 
     def strength(self, training: bool) -> Strength:
-        return Strength(self.config.scale, self.config.dropout if training else 0.0)
+        return Strength(self.config.multiplier, self.config.dropout if training else 0.0)
 
     def linear(self, x: Tensor, stored: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         """For a layer that is no more than its product with `stored`, which is [out, in]."""
@@ -159,15 +159,15 @@ class Binding:
         small = [tensor for owner in (self.shared, *self.adapted) for tensor in owner.tensors().values()]
         small += [] if bias is None else [bias]
         frozen = stored.integers, stored.scales
-        key = backend, self.config.scale, stored.codec, *map(Tensor.data_ptr, (*small, *frozen))
+        key = backend, self.config.multiplier, stored.codec, *map(Tensor.data_ptr, (*small, *frozen))
         if (call := self.kept_call.get(key)) is not None:
             return call(x)
         weight = int8.operand(None, stored, None)
         updates = FORMATS[self.config.format].updates(self._roles(self.adapted))
         shares = bands_of_each(updates, self.own_bands)
         if len(updates) > 1:
-            return backend.linear_at_once(x, weight, bias, updates, shares, self.config.scale)
-        prepared = backend.prepared_at_once(weight, bias, updates[0], shares[0], self.config.scale)
+            return backend.linear_at_once(x, weight, bias, updates, shares, self.config.multiplier)
+        prepared = backend.prepared_at_once(weight, bias, updates[0], shares[0], self.config.multiplier)
         if prepared is None:
             return None
         self.kept_call.keep(key, prepared, small, frozen)
@@ -201,7 +201,7 @@ class Binding:
             return None
         updates = FORMATS[self.config.format].updates(self._roles(self.adapted))  # no factor is moved to a CPU
         shares = bands_of_each(updates, self.own_bands)
-        return backend.linear_at_once(x, weight, addend, updates, shares, self.config.scale)
+        return backend.linear_at_once(x, weight, addend, updates, shares, self.config.multiplier)
 
     def _adapted(
         self, x: Tensor, weight: Weight[Tensor], bias: Tensor | None, training: bool, product: Tensor | None = None
@@ -225,7 +225,7 @@ class Binding:
         factors = {"the update": update.up}
         if weight.codec is None:
             assert weight.values is not None
-            return check_layer(x, weight.values, bias, factors, self.config.scale, self.config.dropout)
+            return check_layer(x, weight.values, bias, factors, self.config.multiplier, self.config.dropout)
         checks.check_tensors(x=x, bias=bias, **factors)
         checks.check_width(x, weight.shape[1], "weight")
         return checks.autocast_dtype(x) or x.dtype
@@ -261,7 +261,7 @@ class Binding:
         weight = weights.dequantised(None, weight)
         backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
         bands = [
-            band if slot is None else add_updates(band, self.updates([slot], weight.device), self.config.scale, backend)
+            band if slot is None else add_updates(band, self.updates([slot], weight.device), self.config.multiplier, backend)
             for slot, band in zip(self.slots, weight.split(self.widths), strict=True)
         ]
         return joined(bands, 0)

@@ -7,7 +7,7 @@ from torch import nn
 from ..checkpoints.fitting import Backbone, Fitted
 from ..checkpoints.stored import AdapterError, Readable, Stored
 from ..compat.bitsandbytes import REPACKS
-from ..config import once_drawn
+from ..config import structure_of
 from ..models.lifecycle import Fitting
 from ..models.state.holder import find_holder
 from ..models.state.placement import Placement
@@ -43,6 +43,8 @@ class PoolBackbone(Backbone):
 
     def fitting_for(self, stored: Stored, placements: Sequence[Placement], heads: Mapping[str, str]) -> Fitting:
         last = self.last
-        if last is None or last.holder.layout != (once_drawn(stored.config), placements, stored.token_tables, heads):
+        if last is None or last.holder.layout != (structure_of(stored.config), placements, stored.token_tables, heads):
             last = self.last = super().fitting_for(stored, placements, heads)
+        assert stored.config is not None
+        last.holder.take_config(stored.config)
         return last

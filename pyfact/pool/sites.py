@@ -108,7 +108,7 @@ class Sites:
         for layer, binding in attachment.bindings.items():
             updates = binding.updates(binding.adapted)
             shares = bands_of_each(updates, binding.bands())
-            self._add_update(draft, layer, steps_of(updates, shares, shape_of(layer)[1], binding.config.scale))
+            self._add_update(draft, layer, steps_of(updates, shares, shape_of(layer)[1], binding.config.multiplier))
         changes: dict[nn.Module, dict[str, Tensor]] = {}
         for module, name, tensor in self._head_tensors(fitted):
             changes.setdefault(module, {})[name] = tensor.detach()

@@ -16,7 +16,7 @@ from ..checkpoints.loading import install
 from ..checkpoints.saving import save_adapter
 from ..checkpoints.stored import AdapterError
 from ..compat.transformers import HAS_ADAPTER, keep_to_one_gpu
-from ..config import once_drawn
+from ..config import structure_of
 from ..models.state.holder import require_holder
 from . import sft_loss, with_trl
 from .snapshot import Snapshot, moving_tensors
@@ -141,10 +141,12 @@ class AdapterTrainer(Trainer):
             return
         model = self.model if model is None else model
         stored, config = adapter_format.read(Path(resume_from_checkpoint)), require_holder(model)[1].config
-        if once_drawn(stored.config) != once_drawn(config):
+        if structure_of(stored.config) != structure_of(config):
             raise AdapterError(
                 f"cannot resume from {resume_from_checkpoint}: it has {stored.config}, and the model has {config}"
             )
+        if stored.config is not None and stored.config.scale != config.scale:
+            warnings.warn(f"the run goes on at its checkpoint's scale, {stored.config.scale}", stacklevel=2)
         install(model, stored, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:

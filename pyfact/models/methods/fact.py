@@ -54,7 +54,6 @@ class FacTAttachment(Attachment):
         self.blocks = blocks
         self.readings: dict[nn.Module, Reading] = {}  # for the layers whose weight a parent may read
         self.attentions: list[nn.Module] = []  # each nn.MultiheadAttention with an adapted projection
-        self.rated: list[Binding] = []  # all that follow the rate of dropout
         by_weight: dict[tuple[str, str | None], list[Placement]] = {}
         for placement in holder.placements:
             by_weight.setdefault((placement.path, placement.parameter), []).append(placement)
@@ -117,10 +116,9 @@ class FacTAttachment(Attachment):
             slots.append(None)
             widths.append(rows - sum(widths))
         kind = binding_class(self.config)
-        self.rated.append(
-            kind(self.config, block, shared, slots, tuple(widths), self.holder.switch, experts is not None)
-        )
-        return self.rated[-1]
+        binding = kind(self.config, block, shared, slots, tuple(widths), self.holder.switch, experts is not None)
+        self.holder.all_bindings.append(binding)
+        return binding
 
     def _note_readers(self, owner: nn.Module, path: str, reading: Reading | None) -> None:
         layer, parent = owner.get_submodule(path), owner.get_submodule(path.rpartition(".")[0])
@@ -150,7 +148,7 @@ class FacTAttachment(Attachment):
                 self._rebind(layer, binding)
         holder.bindings = dict(self.bindings)
         if self.config.dropout:
-            holder.add_module("dropout", RankDropout(self.config.dropout, self.rated))
+            holder.add_module("dropout", RankDropout(self.config.dropout, holder.all_bindings))
         for reader in dict.fromkeys(module for reading in self.readings.values() for module in reading.readers):
             holder.hooks.append(reader.register_forward_pre_hook(start_reading))
             holder.hooks.append(reader.register_forward_hook(stop_reading, always_call=True))

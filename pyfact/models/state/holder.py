@@ -1,5 +1,6 @@
 """The one module that owns an adapter's tensors, and remembers how to undo its changes to the model."""
 
+import dataclasses
 import types
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, TypeVar
@@ -11,7 +12,7 @@ from ...ambient import Switch
 from ...compat.accelerate import WRAPPED_FORWARD
 from ...compat.forwards import forward_name, is_ours
 from ...compat.modules import COMPILED_MODULE, child_table
-from ...config import Config, once_drawn
+from ...config import Config, structure_of
 from ...nn.binding import Binding
 from ...nn.overlays import Overlay
 from ..discovery.family import Block
@@ -55,6 +56,7 @@ class Holder(nn.Module):
         # Plain containers: the modules in them belong to the model, and must not be registered here.
         self.bindings: dict[nn.Module, Binding] = {}
         self.overlays: list[Overlay] = []
+        self.all_bindings: list[Binding] = []  # those of the overlays too
         self.classes: list[tuple[nn.Module, type]] = []
         self.overrides: list[_Override] = []
         self.hooks: list[RemovableHandle] = []
@@ -68,7 +70,13 @@ class Holder(nn.Module):
     @property
     def layout(self) -> tuple[object, ...]:
         """Holders with the same have the same tensors, in the same places."""
-        return once_drawn(self.config), self.placements, self.token_tables, self.head_paths
+        return structure_of(self.config), self.placements, self.token_tables, self.head_paths
+
+    def take_config(self, config: Config) -> None:
+        """One of the same structure. The bindings keep any rate of dropout that a trainer has set."""
+        self.config = config
+        for binding in self.all_bindings:
+            binding.config = dataclasses.replace(binding.config, scale=config.scale)
 
     def heads_of(self, model: nn.Module) -> dict[str, Head]:
         return heads_at(model, self.head_paths)
