@@ -289,6 +289,7 @@ def test_an_export_replies_without_pyfact(target, command, chat_run, tmp_path):
     )
     reply = model.generate(**prompt, max_new_tokens=9 if target == "merged" else 3)[0, prompt.input_ids.shape[1] :]
     assert tokenizer.decode(reply) == f"w11 w12 {END}"
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
 
 
 def test_a_tokenizer_without_a_template(finetune, command, llama, tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,6 +59,8 @@ def exporting(folder: Path, overwrite: bool) -> Iterator[Path]:
             yield draft
             written = {file.name: _digest(file) for file in sorted(draft.iterdir())}
             (draft / MANIFEST).write_text(json.dumps(written, indent=2) + "\n")
+            for name in written:  # safetensors writes files that only their owner can read
+                shutil.copymode(draft / MANIFEST, draft / name)
             stale = _exported_before(folder).difference(written)
             _check_company(folder, written, {entry.name for entry in folder.iterdir()}.difference(stale, written))
             for name in stale:
