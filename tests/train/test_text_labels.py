@@ -108,6 +108,29 @@ def test_going_on_adds_a_class_and_the_librarys_adapter_is_served(finetune, comm
     assert command("predict", tmp_path / "own", "--text", "w3") == command("predict", text_run, "--text", "w3")
 
 
+@pytest.mark.parametrize("column", ["label", "labels"])
+def test_a_new_head_starts_at_the_frequencies_of_the_classes(column, finetune, command, bert, tmp_path):
+    rows = [(f"w{index}", "b" if index % 4 else "a", "train" if index < 8 else "test") for index in range(10)]
+    finetune(write_table(tmp_path / "t.csv", f"text,{column},split", rows), "--model", bert, "--lr", 0)
+    (found,) = predictions(command("predict", tmp_path / "run", "--text", "w1", "--top-k", 2, "--format", "json"))
+    assert (found["labels"], found["probabilities"]) == (["b", "a"], pytest.approx([0.75, 0.25], abs=1e-5))
+
+
+def test_the_head_learns_as_fast_from_small_features(finetune, reviews, tmp_path):
+    """As a sentence encoder's pooler gives."""
+    losses = []
+    for size in (1, 0.1):
+        torch.manual_seed(0)
+        model = zoo.redraw(hf.BertModel(hf.BertConfig(**SIZES)))
+        for parameter in model.pooler.parameters():
+            parameter.detach().mul_(size / 2)
+        model.save_pretrained(tmp_path / "base")
+        words.tokenizer().save_pretrained(tmp_path / "base")
+        _, metrics = finetune(reviews, "--model", tmp_path / "base", "--epochs", 6, "--overwrite")
+        losses.append(metrics["history"][-1]["loss"])
+    assert losses[1] < 1.3 * losses[0] < 0.9
+
+
 def test_robertas_context_is_what_it_can_read():
     model = hf.RobertaModel(hf.RobertaConfig(**SIZES | {"pad_token_id": 1}))
     assert model(torch.full((1, context_length(model)), 5))[0].shape[1] == 30

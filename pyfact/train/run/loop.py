@@ -58,10 +58,14 @@ def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
     )
 
 
+def _head_rate(task: Task, head: nn.Linear, peak: float) -> float:
+    return min(peak, MAX_HEAD_RATE_TIMES_WIDTH / head.in_features) / task.feature_size
+
+
 def _optimizer(task: Task, settings: Settings) -> Optimizer:
     peak = float(settings.lr or 0)
     heads = [
-        {"params": list(layer.parameters()), "peak": min(peak, MAX_HEAD_RATE_TIMES_WIDTH / layer.in_features)}
+        {"params": list(layer.parameters()), "peak": _head_rate(task, layer, peak)}
         for layer in task.class_layers()
         if settings.steady and layer.weight.requires_grad
     ]

@@ -37,9 +37,16 @@ class _ClassTargets(Targets):
 class _OneClass(Labelling[Marked]):
     targets_class = _ClassTargets
 
+    def _counts(self) -> Tensor:
+        return self.targets(self.data.train).bincount(minlength=len(self.classes))
+
+    def prior_logits(self) -> Tensor:
+        logits = self._counts().clamp(min=1).log()
+        return logits - logits.mean()
+
     def balance(self) -> None:
         """Each class weighs the same in the loss."""
-        counts = self.targets(self.data.train).bincount(minlength=len(self.classes))
+        counts = self._counts()
         self.weights = counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
         self.criterion = Criterion("balanced_accuracy")
 

@@ -73,6 +73,10 @@ class Labelling(Task[Marked]):
         """Sets `weights`, so that rare classes count as much as common ones."""
         raise NotImplementedError
 
+    def prior_logits(self) -> Tensor:
+        """Those with the least loss on the training data for a model that reads nothing."""
+        raise NotImplementedError
+
     def from_logits(self, logits: Tensor) -> Tensor:
         """The probabilities."""
         raise NotImplementedError

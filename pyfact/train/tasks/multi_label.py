@@ -43,11 +43,17 @@ class _SeveralLabels(Labelling[Marked]):
     problem_type = "multi_label_classification"
     targets_class = _LabelTargets
 
-    def balance(self) -> None:
-        """Each label's presence and its absence weigh the same in the loss."""
+    def _odds_against(self) -> Tensor:
         counts = Counter(name for example in self.data.train for name in labels_of(example))
         present = torch.tensor([counts[name] for name in self.classes])
-        self.weights = (len(self.data.train) - present).clamp(min=1) / present.clamp(min=1)
+        return (len(self.data.train) - present).clamp(min=1) / present.clamp(min=1)
+
+    def prior_logits(self) -> Tensor:
+        return -self._odds_against().log()
+
+    def balance(self) -> None:
+        """Each label's presence and its absence weigh the same in the loss."""
+        self.weights = self._odds_against()
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.logits(batch)

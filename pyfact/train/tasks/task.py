@@ -75,6 +75,7 @@ class Task(nn.Module, Generic[Item]):
     model: PreTrainedModel
     feed: Feed[Item]
     criterion = Criterion("accuracy")
+    feature_size = 1.0  # the mean magnitude of the class layers' input, which divides their learning rate
 
     @classmethod
     def completed(cls, settings: Settings) -> Settings:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
+import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -23,7 +25,8 @@ from .runner import groups_of
 from .task import Inquiry, OnnxGraph, PredictionForm
 from .trained import Trained
 
-DEFAULT_MODEL = "distilbert/distilbert-base-uncased"
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_SMALLEST_FEATURES = 0.02  # so that the head's learning rate has a bound
 _INPUTS = ("input_ids", "attention_mask")
 _TRIAL = (LabelledText("a a a", ()), LabelledText("a a a a a a", ()))  # of two lengths, so that one is padded
 
@@ -106,6 +109,23 @@ class TextLabelling(TextTask[LabelledText], Labelling[LabelledText]):
         """A decoder classifies by its last token that is no padding."""
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
+
+    def _measured_features(self, head: nn.Linear) -> float:
+        sample = self.data.train[:PREDICTED_AT_ONCE]
+        sizes: list[float] = []
+        with head.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].abs().mean().item())):
+            for members in self.feed.passes(sample):
+                self.logits(send_to_device(self.feed.inputs(members), self.model.device))
+        return fmean(sizes)
+
+    @torch.no_grad()
+    def start_training(self) -> list[str]:
+        """A new head starts at the classes' frequencies. Otherwise the adapter learns those, by ignoring the text."""
+        for head in self.class_layers():
+            self.feature_size = max(self._measured_features(head), _SMALLEST_FEATURES)
+            if head.bias is not None and self.settings.start is None and not self.settings.balance:
+                head.bias.copy_(self.prior_logits())
+        return super().start_training()
 
     def logits(self, batch: Batch) -> Tensor:
         return self.model(**{name: batch[name] for name in _INPUTS}).logits
