@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from .. import checks
 from ..config import Config, FacTConfig, UniAdapterConfig
 
-METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "uniadapter")
+METHODS = ("tt", "tucker", "matrix_batch", "lora", "lora-all", "dora", "uniadapter")
 MAX_IMAGE_SIZE = 2048
 MAX_TOKENS = 2**24
 UNSHARDED_INT8 = "weights in int8 cannot be sharded: leave out --shard and FSDP, or choose another --precision"

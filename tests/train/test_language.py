@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -316,6 +317,34 @@ def test_an_adapter_of_the_library_is_served_with_the_tokenizer_beside_it(comman
     tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", "{{ m.content.replace('w1', 'w2') }}")
     tokenizer.save_pretrained(tmp_path)
     assert command("generate", tmp_path, "w21 w1") == "w13\n"
+
+
+def test_dora_trains_goes_on_and_exports(finetune, command, llama, chats, tmp_path):
+    _, first = finetune(chats, "--model", llama, "--method", "dora", out=tmp_path / "first")
+    _, metrics = finetune(chats, "--model", llama, "--from", tmp_path / "first", "--epochs", 5)
+    assert metrics["settings"]["method"] == adapter_format.read(tmp_path / "run").config.format == "dora"
+    assert metrics["loss"] < metrics["loss_before"] == pytest.approx(first["loss"])
+    ids = torch.arange(3, 9)[None]
+    expected = pyfact.load_adapter(hf.AutoModelForCausalLM.from_pretrained(llama), tmp_path / "run")(ids).logits
+    for target, loader in {"merged": hf.AutoModelForCausalLM, "lora": peft.AutoPeftModelForCausalLM}.items():
+        command("export", tmp_path / "run", "--to", target)
+        exported = loader.from_pretrained(tmp_path / f"run-{target}")
+        torch.testing.assert_close(exported(ids).logits, expected)
+
+
+def test_an_adapter_with_new_tokens_goes_on_and_is_exported_with_them(finetune, command, llama, tmp_path):
+    model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(llama), chat_tokenizer()
+    tokenizer.add_tokens(["<old>", "<new>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    pyfact.apply(model, pyfact.FacTConfig("lora", tokens=[len(tokenizer) - 1]))
+    pyfact.save_adapter(model, tmp_path / "own")
+    tokenizer.save_pretrained(tmp_path / "own")
+    rows = write_rows(tmp_path / "t.jsonl", [{"prompt": f"w{n}", "completion": "<new>"} for n in range(20, 30)])
+    finetune(rows, "--model", llama, "--from", tmp_path / "own", "--epochs", 12)
+    assert command("generate", tmp_path / "run", "w20") == "<new>\n"
+    command("export", tmp_path / "run", "--to", "merged")
+    sizes = hf.AutoConfig.from_pretrained(tmp_path / "run-merged").vocab_size, len(tokenizer)
+    assert sizes == (len(hf.AutoTokenizer.from_pretrained(tmp_path / "run-merged")),) * 2 == (53, 53)
 
 
 def test_a_feed_pickles_without_its_tokens(llama):

@@ -32,6 +32,7 @@ LEARNING_RATES = {
     "matrix_batch": 1e-3,
     "lora": 1e-3,
     "lora-all": 1e-3,
+    "dora": 1e-3,
     "uniadapter": 1e-3,
 }
 _TRIAL_TOKENS = 8
