@@ -137,6 +137,9 @@ def test_a_malformed_row_is_named_by_its_line(row, message, read):
         ('text,label\nfine,good\n"so good,good\nawful,bad\nall of 12",good\n', "line 3: a quote is never closed"),
         ("text,label\nfine,good\n,bad\n", "line 3: the text is missing"),
         ("file_name,text\na.png,a cat\n", "must have no file's column"),
+        ("text,label\nfine,\n", "line 2: no row has a label"),
+        ("question,answer\n,4\n", "fills answer, and a table needs .*question beside answer"),
+        (" \n", "has no rows"),
         ("prompt,complition\na,b\n", "no header that names .*prompt beside completion"),
     ],
 )

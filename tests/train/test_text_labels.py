@@ -20,7 +20,9 @@ OPTIONS = "--method", "lora-all", "--lr", 0.02, "--epochs", 5, "--batch-size", 8
 
 def saved(model, folder):
     zoo.redraw(model).save_pretrained(folder)
-    words.tokenizer().save_pretrained(folder)
+    tokenizer = words.tokenizer()
+    tokenizer.unk_token = "<unk>"
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -64,6 +66,11 @@ def test_a_prediction_keeps_its_place_and_does_not_depend_on_its_company(command
     (alone,) = predictions(command("predict", text_run, "--text", texts[0], "--format", "json", "--top-k", 3))
     assert alone["labels"][0] == "bad"
     assert together[0]["probabilities"] == pytest.approx(alone["probabilities"], abs=2e-6)
+
+
+def test_text_that_the_tokenizer_cannot_read_is_counted(command, text_run):
+    command("predict", text_run, "--text", "w1 w1 w2 w2 wx", "--text", "w1 良い 本")
+    assert "1 of 2 rows have much that the tokenizer does not know" in command.notes
 
 
 @pytest.mark.slow_if(target=["onnx"])

@@ -8,7 +8,7 @@ from ..notes import excerpt
 from .examples import LANGUAGE
 from .parsing import Cells, key
 from .records import ANY_MEDIA, Record
-from .tables import Columns
+from .tables import LABEL_COLUMNS, Columns
 
 SYSTEM = "system"
 USER = "user"
@@ -123,6 +123,8 @@ def _turns(record: Record) -> list[Turn]:
     if not record.fills(answered):
         return []
     if answered == "text":
+        if any(name in record.cells for name in LABEL_COLUMNS):
+            raise ValueError(f"{record.place}: no row has a label; to train a language model, take that column out")
         return _said(record, answered, PLAIN)
     if not asked:
         return _system(record) + _messages(record, answered)

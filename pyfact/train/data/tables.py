@@ -13,7 +13,7 @@ from .text_files import TextFile
 
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_LABEL_COLUMNS = ("label", "labels")
+LABEL_COLUMNS = ("label", "labels")
 ONE_HOT_NAME = "_classes.csv"  # always one-hot, even with a class that is called label or caption
 
 
@@ -72,10 +72,12 @@ def _is_prose(file: TextFile) -> bool:
 
 
 def _rows(file: TextFile, choices: Sequence[Columns], alone: Collection[str], wanted: str) -> Rows:
+    if not any(map(str.strip, file.lines)):
+        raise NoTask(f"{file.path} has no rows")
     if file.path.suffix.lower() in JSON_SUFFIXES:
         return json_rows(file)
     if header := _header(file, choices, alone):
-        return csv_rows(file, header, ANY_MEDIA, _LABEL_COLUMNS)
+        return csv_rows(file, header, ANY_MEDIA, LABEL_COLUMNS)
     if not _is_prose(file):
         raise NoTask(f"{file.path} has no header that names {wanted}")
     note(f"{file.path} has no header, so each of its lines is a row of text")
@@ -125,13 +127,15 @@ def _unused(records: Sequence[Record], columns: Columns, others: Sequence[Column
 def read_tables(source: str, tables: Mapping[Path, str], choices: Sequence[Columns]) -> Splits:
     """`tables` has the split of each one's rows, where they state none. The first of `choices` that fits decides."""
     records = [record for path, split in tables.items() for record in _examples_in(path, split, choices)]
-    if all(path.name == ONE_HOT_NAME for path in tables) or not _stated(records, choices):
+    has_files = any(name in record.cells for record in records for name in ANY_MEDIA)
+    if all(path.name == ONE_HOT_NAME for path in tables) or (has_files and not _stated(records, choices)):
         try:
             records = with_labels(records)
         except NotOneHot as error:
             raise NoTask(f"{error}, and no header and rows give a task. A table needs {_wanted(choices)}") from None
     if not (stated := _stated(records, choices)):
-        raise NoTask(f"{source} has no rows that fill {_wanted(choices)}")
+        filled = dict.fromkeys(name for record in records for name in record.cells if record.fills(name))
+        raise NoTask(f"{source} fills {some(list(filled), 10) or 'no column'}, and a table needs {_wanted(choices)}")
     columns, *others = stated
     if unused := _unused(records, columns, others):
         decided = f"the {columns.deciding} column decides the task"

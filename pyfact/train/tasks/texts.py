@@ -27,6 +27,8 @@ from .trained import Trained
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _SMALLEST_FEATURES = 0.02  # so that the head's learning rate has a bound
+_MOST_UNKNOWN = 0.25  # of a text's tokens
+_FOREIGN = "have much that the tokenizer does not know, so a --model for their language would do better"
 _INPUTS = ("input_ids", "attention_mask")
 _TRIAL = (LabelledText("a a a", ()), LabelledText("a a a a a a", ()))  # of two lengths, so that one is padded
 
@@ -52,7 +54,8 @@ class TextFeed(TokenFeed[LabelledText]):
         if is_cut:  # by the tokenizer, which keeps the token that closes a text
             ids = self.tokenizer(example.content, truncation=True, max_length=self.max_length).input_ids
         tokens = as_tokens(input_ids=ids, attention_mask=[1] * len(ids))
-        return Encoded([tokens], remarks=[cut_remark(self.max_length)] * is_cut)
+        is_foreign = ids.count(self.tokenizer.unk_token_id) > _MOST_UNKNOWN * len(ids)
+        return Encoded([tokens], remarks=[cut_remark(self.max_length)] * is_cut + [_FOREIGN] * is_foreign)
 
     def fetch(self, example: LabelledText) -> Tokens:
         return self.encoded(example).pieces[0]
