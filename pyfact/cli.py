@@ -57,7 +57,9 @@ def finetune(
     ] = None,
     method: Method = None,
     rank: Annotated[int | None, Option(help="FacT's rank (default 8), or UniAdapter's bottleneck (64).")] = None,
-    scale: Annotated[float | None, Option(help="Default: 1 for FacT, 0.1 for UniAdapter.")] = None,
+    scale: Annotated[
+        float | None, Option(help="Default: by the backbone and the rank for TT and Tucker, 0.1 for UniAdapter, or 1.")
+    ] = None,
     init: Init = None,
     dropout: Annotated[float | None, Option(help="FacT's rank-space dropout. Default: 0.")] = None,
     drop_path: Annotated[float | None, Option(help="Stochastic depth in the last block. Default: 0.")] = None,
