@@ -23,7 +23,7 @@ def apply(model: Model, config: Config) -> Model:
     blocks = lifecycle.blocks_beside_head(found, config)
     heads = find_heads(root, blocks, config.head)
     choice = method.choose(config, blocks)
-    config = with_scale(config, root, choice.placements)
+    config = with_scale(config, blocks)
     fitting = lifecycle.fit(root, blocks, config, choice.placements, tokens.choose(root, config.tokens), heads)
     if choice.left_out:
         warnings.warn(choice.left_out, stacklevel=2)

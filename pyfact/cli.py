@@ -58,7 +58,7 @@ def finetune(
     method: Method = None,
     rank: Annotated[int | None, Option(help="FacT's rank (default 8), or UniAdapter's bottleneck (64).")] = None,
     scale: Annotated[
-        float | None, Option(help="Default: by the backbone and the rank for TT and Tucker, 0.1 for UniAdapter, or 1.")
+        float | None, Option(help="Default: by the backbone for TT, Tucker and language models; UniAdapter 0.1; or 1.")
     ] = None,
     init: Init = None,
     dropout: Annotated[float | None, Option(help="FacT's rank-space dropout. Default: 0.")] = None,

@@ -97,6 +97,29 @@ def test_a_lora_moves_from_peft_and_back(run):
     assert loss["back in PEFT"] == pytest.approx(loss["after training on with pyfact"], abs=2e-4)
 
 
+def chat_model_for(script):
+    model, tokenizer = language_model_for(script)
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ '[CLS]' if message.role == 'user' else '[DEC]' }} {{ message.content }} "
+        "[SEP] {% endfor %}{{ '[DEC] ' if add_generation_prompt }}"
+    )
+    return model, tokenizer
+
+
+def test_sft_teaches_the_reply(run):
+    pytest.importorskip("trl")
+    printed = run("trl_sft.py", *chat_model_for("trl_sft.py"), "--steps", "100")
+    assert float(printed["loss after training"]) < float(printed["loss before training"]) / 3
+    assert printed["reply after training"] == "Please ask the harbour office"
+
+
+def test_dpo_starts_level_and_prefers_the_chosen_reply(run):
+    pytest.importorskip("trl")
+    printed = run("trl_dpo.py", *chat_model_for("trl_dpo.py"))
+    assert float(printed["loss before training"]) == pytest.approx(0.693, abs=1e-3)
+    assert float(printed["loss after training"]) < 0.6 and percent(printed["chosen replies preferred"]) == 100
+
+
 def test_the_readme_links_every_example():
     linked = re.findall(r"\]\(examples/(\w+\.py)\)", (ROOT / "README.md").read_text("utf-8"))
     assert set(linked) == {script.name for script in EXAMPLES.glob("*.py")}

@@ -1,4 +1,4 @@
-"""Fashion-MNIST, and a log of finished runs from which an experiment resumes."""
+"""Fashion-MNIST, a classifier's training, and a log of finished runs from which an experiment resumes."""
 
 import argparse
 import gzip
@@ -11,13 +11,19 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+import pyfact
 from benchmarks.machine import RESULTS, Machine, describe
 from pyfact.train.data.examples import CLASSES as CLASSIFICATION
 from pyfact.train.data.examples import Example, Splits
+from pyfact.train.run.loop import fit
 from pyfact.train.run.run_folder import write_json
+from pyfact.train.settings import Settings
+from pyfact.train.tasks.classification import Classification
+from pyfact.train.tasks.runner import make_accelerator
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["shirt", "pants", "sweater", "dress", "coat", "sandal", "blouse", "sneaker", "bag", "boot"]
+SMALL_PICTURES = {"image-size": 42, "epochs": 3, "train-images": 1000, "test-images": 2000, "seeds": 3}
 
 Run = dict[str, float]  # its accuracy, its number of parameters, and whatever else the experiment notes
 
@@ -45,9 +51,25 @@ def labelled(train: list[Example], test: list[Example]) -> Splits[Example]:
     return Splits(CLASSIFICATION, "Fashion-MNIST", train, test=test)
 
 
-def make_parser(description: str | None, results: str, model: str, sizes: Mapping[str, int]) -> argparse.ArgumentParser:
+def train_classifier(settings: Settings, data: Splits[Example]) -> tuple[Classification, Run]:
+    """As `finetune` does, without its files. The last epoch is scored, in the precision that it trained in."""
+    settings = Classification.completed(settings)
+    task = Classification(settings, data)
+    pyfact.apply(task.model, task.adapter_config())
+    last = fit(make_accelerator(), task, settings, scored_epochs=[settings.epochs], quiet=True)[-1]
+    return task, {"accuracy": last["accuracy"], "loss": last["loss"]}
+
+
+def make_parser(
+    description: str | None, results: str, model: str, sizes: Mapping[str, int], data: str | None = None
+) -> argparse.ArgumentParser:
+    """`data` describes the folder that must be given; without it the data is Fashion-MNIST."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
+    if data is None:
+        parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="a folder with the four idx.gz files")
+    else:
+        parser.add_argument("data", type=Path, help=data)
+    parser.add_argument("--only", default="", help="a regular expression for the names of the runs to make")
     parser.add_argument("--out", type=Path, default=RESULTS / results, help="holds the finished runs")
     parser.add_argument("--model", default=model, help="a Hub id or a folder")
     for name, default in sizes.items():
@@ -64,7 +86,9 @@ class RunLog:
 
     @classmethod
     def for_options(cls, options: argparse.Namespace) -> Self:
-        return cls(options.out, {name: v for name, v in vars(options).items() if name not in ("data", "out", "only")})
+        """Folders are no part of the protocol."""
+        values = {name: value for name, value in vars(options).items() if isinstance(value, int | str)}
+        return cls(options.out, {name: value for name, value in values.items() if name != "only"})
 
     def read(self) -> Runs:
         if not self.file.exists():

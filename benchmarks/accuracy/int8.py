@@ -8,39 +8,34 @@ from dataclasses import replace
 
 import pyfact
 from pyfact.train.data.examples import Example, Splits
-from pyfact.train.run.loop import fit
 from pyfact.train.settings import Settings
 from pyfact.train.tasks.classification import Classification
-from pyfact.train.tasks.runner import make_accelerator
 
-from .common import Run, RunLog, fashion_mnist, labelled, make_parser
-from .images import SIZES
+from .common import SMALL_PICTURES, Run, RunLog, fashion_mnist, labelled, make_parser, train_classifier
 
 PRECISIONS = ("bf16", "int8")
 
 
 def train(settings: Settings, data: Splits[Example]) -> Run:
     """`accuracy` is on the backbone that it trained on, and `on_plain` on one in fp32, as `predict` loads it."""
-    task = Classification(settings, data)
-    pyfact.apply(task.model, pyfact.FacTConfig("tt", 8))
-    history = fit(make_accelerator(), task, settings, scored_epochs=[settings.epochs], quiet=True)
+    task, run = train_classifier(settings, data)
     plain = Classification(settings, data)
     with tempfile.TemporaryDirectory() as folder:
         pyfact.save_adapter(task.model, folder)
         pyfact.load_adapter(plain.model, folder)
     on_plain = plain.eval().scored(data.test, settings.batch_size).scores["accuracy"]
-    return {"accuracy": history[-1]["accuracy"], "on_plain": on_plain, "loss": history[-1]["loss"]}
+    return run | {"on_plain": on_plain}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = make_parser(__doc__, "accuracy-int8.json", "facebook/dinov2-small", SIZES).parse_args(arguments)
+    parser = make_parser(__doc__, "accuracy-int8.json", "facebook/dinov2-small", SMALL_PICTURES)
+    options = parser.parse_args(arguments)
     log = RunLog.for_options(options)
     data = labelled(
         fashion_mnist(options.data, "train", options.train_images),
         fashion_mnist(options.data, "t10k", options.test_images),
     )
     base = Settings(options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size)
-    base = base.with_defaults(**Classification.defaults)
     for seed, precision in itertools.product(range(options.seeds), PRECISIONS):
         log.run(f"{precision}/{seed}", functools.partial(train, replace(base, seed=seed, precision=precision), data))
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -133,7 +134,6 @@ class Experiment:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "accuracy-questions.json", str(Questions.defaults["model"]), SIZES)
-    parser.add_argument("--only", default="", help="the runs whose names hold this text, such as images/ or clips/")
     options = parser.parse_args(arguments)
     log, experiment = RunLog.for_options(options), Experiment(options)
     runs = {"images/Before training/0": functools.partial(experiment.on_images, None, 0)}
@@ -145,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, (frame_scores, train) in ON_CLIPS.items():
             runs[f"clips/{name}/{seed}"] = functools.partial(experiment.on_clips, frame_scores, train, seed)
     for name, measure in runs.items():
-        if options.only in name:
+        if re.search(options.only, name):
             log.run(name, measure)
 
 

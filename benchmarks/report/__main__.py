@@ -2,7 +2,7 @@ import json
 
 from ..accuracy.common import Runs
 from ..machine import RESULTS
-from . import accuracy, architectures, host, int8, large_model, loading, pool, speed
+from . import accuracy, architectures, host, int8, language, large_model, loading, pool, speed
 from .page import fill
 
 
@@ -27,7 +27,8 @@ def main() -> None:
     loading.write()
     pools = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("pool-*.json"))]
     fill("pool.md", "figures", "\n\n".join(map(pool.section, pools)))
-    accuracy.write(runs_of("images"), runs_of("questions"), runs_of("recipe"))
+    accuracy.write(runs_of("vtab"), runs_of("defaults"), runs_of("questions"))
+    language.write(runs_of("language"))
     int8.write(runs_of("gradients"), runs_of("int8"))
 
 

@@ -1,13 +1,12 @@
-"""The tables and the plot of docs/accuracy.md."""
+"""The tables of docs/accuracy.md."""
 
 import re
 import statistics
 from collections.abc import Callable, Sequence
 
-from matplotlib.figure import Figure
-
 from ..accuracy.common import Run, Runs
-from .page import DOCS, fill, hardware, table
+from ..accuracy.defaults import BEST_SCALE, RATE_FACTORS
+from .page import fill, hardware, table
 
 
 def by_method(results: Runs, pattern: str) -> dict[str, list[Run]]:
@@ -18,15 +17,16 @@ def by_method(results: Runs, pattern: str) -> dict[str, list[Run]]:
     return dict(sorted(groups.items(), key=lambda item: (item[1][0]["parameters"], item[0])))
 
 
-def mean_and_spread(runs: Sequence[Run]) -> tuple[float, float]:
-    scores = [100 * run["accuracy"] for run in runs]
-    return statistics.fmean(scores), statistics.stdev(scores) if len(scores) > 1 else 0.0
+def mean_and_spread(scores: Sequence[float]) -> str:
+    """In %."""
+    mean = f"{100 * statistics.fmean(scores):.1f}"
+    return f"{mean} ± {100 * statistics.stdev(scores):.1f}" if scores[1:] else mean
 
 
 def accuracy_table(groups: dict[str, list[Run]]) -> str:
     columns: dict[str, Callable[[list[Run]], str]] = {
         "parameters": lambda runs: f"{runs[0]['parameters']:,}",
-        "test accuracy, %": lambda runs: ("{:.1f} ± {:.1f}" if runs[1:] else "{:.1f}").format(*mean_and_spread(runs)),
+        "test accuracy, %": lambda runs: mean_and_spread([run["accuracy"] for run in runs]),
         "by seed": lambda runs: ", ".join(f"{100 * run['accuracy']:.1f}" for run in runs),
     }
     if all("item_weight" in runs[0] for runs in groups.values()):
@@ -35,38 +35,52 @@ def accuracy_table(groups: dict[str, list[Run]]) -> str:
     return table(["method", *columns], rows)
 
 
-def plot_accuracy(groups: dict[str, list[Run]]) -> None:
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for name, runs in groups.items():
-        mean, spread = mean_and_spread(runs)
-        if not runs[0]["parameters"]:
-            axes.axhline(mean, color="grey", linestyle=":" if runs[1:] else "--", label=name)
-        elif "reference" not in name:
-            axes.errorbar(runs[0]["parameters"], mean, spread, fmt="o", capsize=3, label=name)
-    axes.set(xscale="log", xlabel="trainable parameters, the head aside", ylabel="test accuracy, %")
-    axes.tick_params(which="minor", labelbottom=False)
-    axes.set_xlim(left=1e4)
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(DOCS / "accuracy.png", dpi=110)
+def named(results: Runs, prefix: str) -> dict[str, Run]:
+    return {name.removeprefix(prefix): run for name, run in results["runs"].items() if name.startswith(prefix)}
 
 
-def recipe_table(results: Runs) -> str:
+def defaults_table(results: Runs) -> str:
     """Each seed is shown, since a mean would hide which runs collapse."""
-    scores: dict[str, dict[str, list[str]]] = {}
-    for name, run in sorted(results["runs"].items()):
-        rate, recipe, _ = name.split("/")
-        scores.setdefault(rate, {}).setdefault(recipe, []).append(f"{100 * run['accuracy']:.1f}")
-    rows = [[rate, *map(", ".join, by_recipe.values())] for rate, by_recipe in scores.items()]
-    return table(["learning rate", *next(iter(scores.values()))], rows)
+    rows = []
+    for title in dict.fromkeys(name.partition("/")[0] for name in results["runs"]):
+        cells = [title]
+        for column in (*RATE_FACTORS, BEST_SCALE):
+            runs = list(named(results, f"{title}/{column}/").values())
+            seeds = ", ".join(f"{100 * run['accuracy']:.1f}" for run in runs)
+            scale = f" at {runs[0]['scale']:g}" if "scale" in runs[0] else ""
+            cells.append(f"**{100 * statistics.fmean(run['accuracy'] for run in runs):.1f}** ({seeds}){scale}")
+        rows.append(cells)
+    return table(["data", *RATE_FACTORS, BEST_SCALE], rows)
 
 
-def write(images: Runs | None, questions: Runs | None, recipe: Runs | None) -> None:
-    fill("accuracy.md", "recipe", f"{recipe_table(recipe)}\n\n{hardware(recipe)}." if recipe else None)
-    if images:
-        groups = by_method(images, r"(.*)/test/\d+")
-        fill("accuracy.md", "images", f"{accuracy_table(groups)}\n\n{hardware(images)}.")
-        plot_accuracy(groups)
+def vtab_table(results: Runs) -> str:
+    rows = []
+    for name, run in named(results, "test/").items():
+        trials = named(results, f"val/{name.split()[0]}/")
+        chosen = max(trials, key=lambda trial: trials[trial]["accuracy"]) if trials else f"C = {run['C']:g}"
+        rows.append([name, f"{run['parameters']:,}", chosen, f"{100 * run['accuracy']:.1f}", run["cpu_seconds"] // 60])
+    return table(["method", "parameters", "chosen", "test accuracy, %", "minutes, with scoring"], rows)
+
+
+def search_table(results: Runs, style: Callable[[Run], str], order: Callable[[str], float] | None = None) -> str:
+    """A row for each method, and a column for each trial."""
+    methods: dict[str, dict[str, str]] = {}
+    for name, run in named(results, "val/").items():
+        method, _, trial = name.partition("/")
+        methods.setdefault(method, {})[trial] = style(run)
+    trials = list(dict.fromkeys(trial for row in methods.values() for trial in row))
+    trials = sorted(trials, key=order) if order else trials
+    return table(["method", *trials], [[name, *(row.get(t, "") for t in trials)] for name, row in methods.items()])
+
+
+def _section(results: Runs | None, tabulate: Callable[[Runs], str]) -> str | None:
+    return f"{tabulate(results)}\n\n{hardware(results)}." if results else None
+
+
+def write(vtab: Runs | None, defaults: Runs | None, questions: Runs | None) -> None:
+    fill("accuracy.md", "vtab", _section(vtab, vtab_table))
+    fill("accuracy.md", "vtab search", vtab and search_table(vtab, lambda run: f"{100 * run['accuracy']:.1f}"))
+    fill("accuracy.md", "defaults", _section(defaults, defaults_table))
     for part in ("images", "clips"):
         groups = by_method(questions, rf"{part}/(.*)/\d+") if questions else {}
         text = f"{accuracy_table(groups)}\n\n{hardware(questions)}." if questions and groups else None

@@ -22,8 +22,7 @@ def training_table(results: Runs) -> str:
     rows = []
     for title, (precision, score) in TRAINED.items():
         scores = [run[score] for name, run in sorted(results["runs"].items()) if name.startswith(f"{precision}/")]
-        mean, spread = mean_and_spread([{"accuracy": each} for each in scores])
-        rows.append([title, f"{mean:.1f} ± {spread:.1f}", ", ".join(f"{100 * each:.1f}" for each in scores)])
+        rows.append([title, mean_and_spread(scores), ", ".join(f"{100 * each:.1f}" for each in scores)])
     return table(["trained in", "test accuracy, %", "by seed"], rows)
 
 

@@ -205,7 +205,8 @@ def _export(
         tensors |= {f"{path}.lora_{side}.weight": t for side, t in zip("BA", _padded(pair, rank), strict=True)}
     for path, layer in wrapped.items():
         if isinstance(binding := bindings.get(layer), DoraBinding):
-            tensors[f"{path}.lora_magnitude_vector"] = binding.magnitudes(weight_of(layer))
+            # PEFT writes it without the ending, and then transformers' own loader drops it.
+            tensors[f"{path}.lora_magnitude_vector.weight"] = binding.magnitudes(weight_of(layer))
     for overlay, pair in other_pairs.items():
         tensors |= pair_tensors(others[overlay], overlay, _padded(pair, rank), list(others))
     tensors |= {f"{path}.{key}": tensor for path, state in states.items() for key, tensor in state.items()}

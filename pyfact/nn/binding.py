@@ -261,7 +261,9 @@ class Binding:
         weight = weights.dequantised(None, weight)
         backend = backends.choose(f"{self.config.format}_weight", None, weight.device, weight.dtype)
         bands = [
-            band if slot is None else add_updates(band, self.updates([slot], weight.device), self.config.multiplier, backend)
+            band
+            if slot is None
+            else add_updates(band, self.updates([slot], weight.device), self.config.multiplier, backend)
             for slot, band in zip(self.slots, weight.split(self.widths), strict=True)
         ]
         return joined(bands, 0)

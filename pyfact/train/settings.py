@@ -63,7 +63,7 @@ class Settings:
     augment: bool = False
     balance: bool = False
     skip_bad: bool = False
-    steady: bool | None = None  # whether gradients are clipped, and the head's learning rate is capped
+    steady: bool | None = None  # whether gradients are clipped, and the head, u and v have rates of their own
     cache_gb: float = 4.0
     max_length: int | None = None  # in tokens
     tokens_per_pass: int | None = None  # a batch's gradient is summed over passes of this size

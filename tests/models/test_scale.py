@@ -34,6 +34,7 @@ def scale_of(model, config=None):
         (0.22, 64, FacTConfig(), 5),
         (0.22, 256, FacTConfig(), 10),
         (0.05, 1536, FacTConfig(), 4),
+        (0.22, 64, FacTConfig(rank=2), 5),
         (0.22, 64, FacTConfig(rank=32), 2.5),
         (0.22, 64, FacTConfig("tucker", 32), 2.5),
         (0.22, 64, FacTConfig(rank=32, scale=1), 1),
@@ -57,6 +58,14 @@ def test_the_smallest_weight_decides_unless_it_is_zero():
 @pytest.mark.parametrize("copy", [lambda model: model.bfloat16(), pyfact.quantize])
 def test_a_cast_or_quantised_backbone_takes_the_same(copy):
     assert scale_of(copy(vit(0.22))) == 5
+
+
+def test_what_a_layer_with_another_forward_stores_is_not_read():
+    model = vit(22.0)
+    for layer in model.vit.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda x, layer=layer: torch.nn.Linear.forward(layer, x) / 100
+    assert scale_of(model) == 1
 
 
 def test_a_process_without_the_weights_refuses_to_guess(monkeypatch):

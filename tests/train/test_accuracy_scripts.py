@@ -1,4 +1,4 @@
-"""The scripts behind docs/accuracy.md, on tiny models and made-up idx files."""
+"""The scripts behind the pages on accuracy, on tiny models and made-up idx files."""
 
 import gzip
 import json
@@ -7,10 +7,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+import transformers as hf
 
-from benchmarks.accuracy import common, images, int8, questions, recipe
-from benchmarks.report.accuracy import accuracy_table, by_method, recipe_table
+from benchmarks.accuracy import common, defaults, int8, language, questions, vtab
+from benchmarks.report.accuracy import accuracy_table, by_method, defaults_table, search_table, vtab_table
 from benchmarks.report.int8 import training_table
+from benchmarks.report.language import loss_table
+from pyfact.train.settings import Settings
+from tests import words, zoo
+from tests.train.conftest import COLOURS, metrics_of
 
 
 @pytest.fixture
@@ -32,39 +38,80 @@ def runs_in(data):
     return json.loads((data / "runs.json").read_bytes())["runs"]
 
 
-@pytest.mark.slow
-def test_the_image_protocol_chooses_without_test_images(vit, data, monkeypatch):
-    calls, make_task = [], images.Classification
+def test_the_default_is_compared_with_the_best_scale_and_other_rates(data, monkeypatch):
+    def train(settings, _):
+        if settings.scale == 100:
+            raise FloatingPointError
+        assert (settings.init == "authors") == (settings.scale is not None)
+        return None, {"accuracy": settings.lr + (settings.scale or 0) / 20 + settings.seed / 10}
 
-    def watched(settings, split):
-        brightness = {np.asarray(example.media).min() >= 200 for example in split.test}
-        calls.append((len(split.train), len(split.test), *brightness))
-        return make_task(settings, split)
-
-    monkeypatch.setattr(images, "Classification", watched)
-    given = arguments(vit, data, train_images=20, test_images=10, seeds=1)
-    images.main(given)
-    methods = len([*images.METHODS, images.SOLVED_PROBE])
-    assert Counter(calls) == {(16, 4, False): 2 * methods, (20, 10, True): methods + 1}
-    runs = runs_in(data)
-    for method in images.METHODS:
-        trials = {run["lr"]: run["accuracy"] for name, run in runs.items() if name.startswith(f"{method}/validation")}
-        assert trials[runs[f"{method}/test/0"]["lr"]] == max(trials.values())
-    assert runs["Linear probe/test/0"]["parameters"] == 0
-    assert runs["Prompt tuning/test/0"]["parameters"] == 2 * images.PROMPTS * 32
-
-    calls.clear()
-    images.main(given)
-    assert not calls
+    monkeypatch.setattr(defaults, "train_classifier", train)
+    given = [*arguments("model", data, seeds=2), "--only", "Fashion"]
+    defaults.main(given)
+    cells = defaults_table({"runs": runs_in(data)}).splitlines()[2].strip("| ").split(" | ")
+    assert cells[1:4] == ["**5.1** (0.1, 10.1)", "**5.3** (0.3, 10.3)", "**8.0** (3.0, 13.0)"]
+    assert cells[4] == "**55.1** (50.1, 60.1) at 10"
     with pytest.raises(SystemExit, match="another protocol"):
-        images.main([*given, "--epochs", "2"])
+        defaults.main([*given, "--epochs", "2"])
 
 
-def test_the_recipes_are_compared_at_each_rate(data, monkeypatch):
-    monkeypatch.setattr(recipe, "train", lambda _, settings, data: {"accuracy": settings.lr + settings.steady / 2})
-    recipe.main(arguments("model", data, seeds=2))
-    lines = recipe_table({"runs": runs_in(data)}).splitlines()
-    assert lines[::3] == ["| learning rate | plain AdamW | the default recipe |", "| 0.01 | 1.0, 1.0 | 51.0, 51.0 |"]
+@pytest.mark.slow
+def test_the_vtab_row_chooses_on_val200_and_scores_the_test_list_once(vit, colours, tmp_path, monkeypatch):
+    task = tmp_path / "task"
+    task.mkdir()
+    lists = {"train800": range(6), "val200": range(6, 8), "train800val200": range(8), "test": range(8, 11)}
+    for name, indices in lists.items():
+        lines = [f"{colours / own / f'{index}.png'} {label}" for label, own in enumerate(COLOURS) for index in indices]
+        (task / f"{name}.txt").write_text("\n".join(lines))
+    scored, evaluate = [], vtab.Classification.evaluate
+
+    def watched(task, runner, examples):
+        scored.append(len(examples))
+        return evaluate(task, runner, examples)
+
+    monkeypatch.setattr(vtab.Classification, "evaluate", watched)
+    sizes = "--epochs", "2", "--search-epochs", "1", "--image-size", "16", "--search-image-size", "16"
+    places = "--out", str(tmp_path / "runs.json"), "--adapters", str(tmp_path)
+    vtab.main([str(task), "--model", str(vit), *sizes, *places, "--only", "TT|probe"])
+    assert Counter(scored) == {6: 4, 9: 2}
+    runs = runs_in(tmp_path)
+    trials = {name.rpartition("/")[2]: run["accuracy"] for name, run in runs.items() if name.startswith("val/")}
+    best = max(trials, key=trials.get)
+    for folder, precision in (("task-tt", "int8"), ("task-tt-in-bf16", "bf16")):
+        settings = metrics_of(tmp_path / folder)["settings"]
+        assert settings.items() >= {**vtab.METHODS["TT"][1][best], "precision": precision}.items()
+    assert runs["test/Linear probe"]["accuracy"] == 1
+    assert vtab_table({"runs": runs}).count(f"| {best} |") == 2
+
+
+def test_the_search_for_a_rate_walks_to_the_best(tmp_path, monkeypatch):
+    monkeypatch.setattr(language, "train", lambda _, settings, data: {"loss": abs(settings.lr - 0.03)})
+    log = common.RunLog(tmp_path / "runs.json", {})
+    assert language.best_rate(log, "TT", Settings(lr=1e-3), None) == 0.03
+    header = search_table(log.read(), str, float).splitlines()[0]
+    assert header == "| method | 0.0003 | 0.001 | 0.003 | 0.01 | 0.03 | 0.1 |"
+
+
+@pytest.mark.slow
+def test_both_loras_learn_from_equal_tokens_and_parameters(tmp_path):
+    torch.manual_seed(0)
+    tokenizer = words.tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    zoo.redraw(hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(tokenizer), **sizes))).save_pretrained(
+        tmp_path / "model"
+    )
+    tokenizer.save_pretrained(tmp_path / "model")
+    for split, numbers in (("train", range(20)), ("test", range(20, 24))):
+        rows = [json.dumps({"question": f"w{number}", "answer": "w1 w2 w3"}) for number in numbers]
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(rows))
+    counts = "--search-rows", "8", "--val-rows", "4", "--train-rows", "16"
+    places = "--model", str(tmp_path / "model"), "--out", str(tmp_path / "runs.json")
+    language.main([str(tmp_path), *places, *counts, "--only", r"\bLoRA"])
+    runs = runs_in(tmp_path)
+    ours, theirs, before = (runs[f"test/{name}"] for name in ("LoRA, rank 8", language.PEFT, language.BEFORE))
+    assert (ours["parameters"], ours["tokens"]) == (theirs["parameters"], theirs["tokens"])
+    assert max(ours["loss"], theirs["loss"]) < before["loss"] - 0.3
+    assert len(loss_table({"runs": {name: run | {"seconds": 1} for name, run in runs.items()}}).splitlines()) == 5
 
 
 def test_the_constructed_questions(data):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
+import pyfact
 from pyfact.checkpoints import format as adapter_format
 from pyfact.train.data.examples import CLASSES, MULTI_LABEL, Example, Splits
 from pyfact.train.results.printer import Printer
@@ -178,9 +179,12 @@ def test_only_training_images_are_augmented(vit):
     assert slopes.min() < 0 < slopes.max() and len(slopes.abs().unique()) > 3
 
 
-@pytest.mark.parametrize("steady, head_rate", [(True, 0.8 / 32), (False, 0.1)])
-def test_the_steady_recipe_caps_the_heads_rate_and_clips(steady, head_rate, vit, monkeypatch):
-    task = task_on(vit, [Example(swatch(colour), colour) for colour in COLOURS])
+@pytest.mark.parametrize("steady", [True, False])
+def test_the_steady_recipe_holds_back_the_head_and_the_shared_factors_and_clips(steady, vit, monkeypatch):
+    task = task_on(vit, [Example(swatch(colour), colour) for colour in (*COLOURS, "red")])
+    pyfact.apply(task.model, pyfact.FacTConfig())
+    task.model.vit.layernorm.weight.zero_()
+    task.model.vit.layernorm.bias.fill_(8)  # the head's features
     seen = []
 
     def step(optimizer):
@@ -191,4 +195,6 @@ def test_the_steady_recipe_caps_the_heads_rate_and_clips(steady, head_rate, vit,
     loop.fit(make_accelerator(), task, Settings(lr=0.1, epochs=1, steady=steady), scored_epochs=(), quiet=True)
     norm, rates = seen
     assert (norm <= 1 + 1e-6) == steady
-    assert (rates[id(task.model.classifier.weight)], rates[id(task.model.vit.layernorm.weight)]) == (head_rate, 0.1)
+    by_name = {name.rpartition(".")[2]: rates[id(p)] for name, p in task.named_parameters() if p.requires_grad}
+    head, shared = (1.2 / 32 / 8, 3e-3) if steady else (0.1, 0.1)
+    assert by_name == pytest.approx({"weight": head, "bias": head, "u": shared, "v": shared, "core": 0.1})

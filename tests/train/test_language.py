@@ -326,10 +326,24 @@ def test_dora_trains_goes_on_and_exports(finetune, command, llama, chats, tmp_pa
     assert metrics["loss"] < metrics["loss_before"] == pytest.approx(first["loss"])
     ids = torch.arange(3, 9)[None]
     expected = pyfact.load_adapter(hf.AutoModelForCausalLM.from_pretrained(llama), tmp_path / "run")(ids).logits
-    for target, loader in {"merged": hf.AutoModelForCausalLM, "lora": peft.AutoPeftModelForCausalLM}.items():
+    for target in ("merged", "lora"):
         command("export", tmp_path / "run", "--to", target)
-        exported = loader.from_pretrained(tmp_path / f"run-{target}")
+        exported = hf.AutoModelForCausalLM.from_pretrained(tmp_path / f"run-{target}")
         torch.testing.assert_close(exported(ids).logits, expected)
+    exported = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run-lora")
+    torch.testing.assert_close(exported(ids).logits, expected)
+
+
+@pytest.mark.parametrize("method", ["tt", "lora-all", "matrix_batch"])
+def test_every_formats_scale_follows_the_weights_unless_one_is_given(method, llama):
+    def scale_with(given):
+        task = Language(Settings(str(llama), method=method, scale=given), Splits(LANGUAGE, "", []))
+        for name, parameter in task.model.named_parameters():
+            if "proj" in name:
+                parameter.data = parameter.sign() * 1.8 / task.model.config.hidden_size**0.5
+        return pyfact.apply(task.model, task.adapter_config()).pyfact.config.scale
+
+    assert (scale_with(None), scale_with(0.5)) == (5, 0.5)
 
 
 def test_an_adapter_with_new_tokens_goes_on_and_is_exported_with_them(finetune, command, llama, tmp_path):

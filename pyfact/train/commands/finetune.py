@@ -96,7 +96,7 @@ def _completed(settings: Settings, task: type[Task], start: Trained | None) -> S
 def _adapted(settings: Settings, data: Splits, start: Trained | None) -> Task:
     task = TASKS[data.kind](settings, data, start)
     if start is None:
-        apply(task.model, settings.adapter_config(task.heads))
+        apply(task.model, task.adapter_config())
     return task
 
 

@@ -23,10 +23,9 @@ from ..tasks.runner import Runner, groups_of
 from ..tasks.task import Task
 from .graphs import GraphedStep
 from .progress_file import History, ProgressFile, put_back, snapshot, trainable
+from .rates import optimizer_for, own_rates
 
 MAX_GRADIENT_NORM = 1.0
-# Under Adam a step moves a logit by about the rate times the head's width. Larger moves wreck the features below.
-MAX_HEAD_RATE_TIMES_WIDTH = 0.8
 
 
 def has_native_bf16() -> bool:
@@ -58,23 +57,8 @@ def backend_in_use(accelerator: Accelerator, settings: Settings) -> str:
     )
 
 
-def _head_rate(task: Task, head: nn.Linear, peak: float) -> float:
-    return min(peak, MAX_HEAD_RATE_TIMES_WIDTH / head.in_features) / task.feature_size
-
-
-def _optimizer(task: Task, settings: Settings) -> Optimizer:
-    peak = float(settings.lr or 0)
-    heads = [
-        {"params": list(layer.parameters()), "peak": _head_rate(task, layer, peak)}
-        for layer in task.class_layers()
-        if settings.steady and layer.weight.requires_grad
-    ]
-    capped = {id(parameter) for head in heads for parameter in head["params"]}  # type: ignore[attr-defined]
-    others = {"params": [parameter for parameter in trainable(task) if id(parameter) not in capped], "peak": peak}
-    return torch.optim.AdamW([others, *heads], weight_decay=settings.weight_decay)
-
-
 def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
+    rates = own_rates(task, settings)
     if settings.precision == "int8":
         if accelerator.distributed_type == DistributedType.FSDP:
             raise ValueError(UNSHARDED_INT8)
@@ -91,7 +75,7 @@ def _prepare(accelerator: Accelerator, task: Task, settings: Settings) -> tuple[
         task.to(accelerator.device)
         for module in (*(block.module for block in find_blocks(task)), task):
             fully_shard(module)
-    optimizer = _optimizer(task, settings)
+    optimizer = optimizer_for(task, settings, rates)
     return (task, optimizer) if shard else accelerator.prepare(task, optimizer)
 
 

@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ...config import Config, FacTConfig
+from ...formats.starts import FORMATS_WITH_INITS
+from ...models.discovery.family import find_blocks
+from ...models.methods.scale import weight_gain
 from ..data.chats import ASKING, CHAT_COLUMNS, PLAIN, USER, Chat, Turn, to_answer
 from ..data.examples import LANGUAGE, Splits
 from ..notes import note
@@ -112,6 +117,13 @@ class Language(TextTask[Chat]):
         own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         stops = (self.feed.template.end_of_turn, self.tokenizer.eos_token_id, *own)
         config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
+
+    def adapter_config(self) -> Config:
+        """Every format's scale follows the weights here, so that its rate carries over to other models."""
+        config = super().adapter_config()
+        if isinstance(config, FacTConfig) and config.scale is None and config.format not in FORMATS_WITH_INITS:
+            return replace(config, scale=float(weight_gain(find_blocks(self.model))))
+        return config
 
     def start_training(self) -> list[str]:
         if self.is_chat and not self.tokenizer.chat_template:

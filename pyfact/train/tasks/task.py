@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...config import Config
 from ..data.examples import Item, Splits
 from ..data.tables import Columns
 from ..results.printer import Printer
@@ -75,7 +76,6 @@ class Task(nn.Module, Generic[Item]):
     model: PreTrainedModel
     feed: Feed[Item]
     criterion = Criterion("accuracy")
-    feature_size = 1.0  # the mean magnitude of the class layers' input, which divides their learning rate
 
     @classmethod
     def completed(cls, settings: Settings) -> Settings:
@@ -121,6 +121,10 @@ class Task(nn.Module, Generic[Item]):
     def amount(self, examples: Sequence[Item]) -> int:
         """In `unit`."""
         return len(examples)
+
+    def adapter_config(self) -> Config:
+        """For a new adapter."""
+        return self.settings.adapter_config(self.heads)
 
     def class_layers(self) -> list[nn.Linear]:
         """The layers that have a row for each class. The steady recipe caps their learning rate."""

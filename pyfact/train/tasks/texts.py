@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ from .task import Inquiry, OnnxGraph, PredictionForm
 from .trained import Trained
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_SMALLEST_FEATURES = 0.02  # so that the head's learning rate has a bound
 _MOST_UNKNOWN = 0.25  # of a text's tokens
 _FOREIGN = "have much that the tokenizer does not know, so a --model for their language would do better"
 _INPUTS = ("input_ids", "attention_mask")
@@ -113,19 +111,10 @@ class TextLabelling(TextTask[LabelledText], Labelling[LabelledText]):
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
-    def _measured_features(self, head: nn.Linear) -> float:
-        sample = self.data.train[:PREDICTED_AT_ONCE]
-        sizes: list[float] = []
-        with head.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].abs().mean().item())):
-            for members in self.feed.passes(sample):
-                self.logits(send_to_device(self.feed.inputs(members), self.model.device))
-        return fmean(sizes)
-
     @torch.no_grad()
     def start_training(self) -> list[str]:
         """A new head starts at the classes' frequencies. Otherwise the adapter learns those, by ignoring the text."""
         for head in self.class_layers():
-            self.feature_size = max(self._measured_features(head), _SMALLEST_FEATURES)
             if head.bias is not None and self.settings.start is None and not self.settings.balance:
                 head.bias.copy_(self.prior_logits())
         return super().start_training()

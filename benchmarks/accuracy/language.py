@@ -1,0 +1,110 @@
+"""Held-out loss on GSM8K: each method's learning rate is found on short runs, and then each trains on the same rows."""
+
+import argparse
+import functools
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import peft
+
+import pyfact
+from pyfact.config import FacTConfig
+from pyfact.train.commands.reading import read_for_training
+from pyfact.train.data.chats import Chat
+from pyfact.train.data.examples import Splits
+from pyfact.train.run.loop import Training
+from pyfact.train.run.progress_file import trainable
+from pyfact.train.settings import Settings
+from pyfact.train.tasks.language import Language
+from pyfact.train.tasks.runner import make_accelerator
+
+from .common import Run, RunLog, make_parser
+
+SIZES = {"batch-size": 4, "search-rows": 96, "val-rows": 32, "train-rows": 400, "test-rows": 128}
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+PEFT = "PEFT's LoRA, rank 8"
+BEFORE = "Before training"
+# Each one's method and rank, and the rate at which its search begins.
+METHODS = {
+    "TT, rank 8": ("tt", 8, 1e-2),
+    "LoRA, rank 8": ("lora-all", 8, 1e-3),
+    "TT, rank 22": ("tt", 22, 1e-2),
+    "Tucker, rank 32": ("tucker", 32, 1e-2),
+    PEFT: ("lora-all", 8, 1e-3),
+    "Matrix-Batch, rank 8": ("matrix_batch", 8, 1e-3),
+    "DoRA, rank 8": ("dora", 8, 1e-3),
+}
+ONLY_SEARCHED = ("Matrix-Batch, rank 8", "DoRA, rank 8")
+
+
+def _adapt(task: Language, name: str) -> None:
+    config = task.adapter_config()
+    if name != PEFT:
+        pyfact.apply(task.model, config)
+        return
+    assert isinstance(config, FacTConfig)
+    (rank,) = config.ranks
+    theirs = peft.LoraConfig(r=rank, lora_alpha=rank * config.multiplier, target_modules="all-linear")
+    peft.inject_adapter_in_model(theirs, task.model)
+
+
+def train(name: str, settings: Settings, data: Splits[Chat]) -> Run:
+    """All take the loop of `finetune`, for one epoch. The time is that of the steps alone."""
+    task = Language(settings, data)
+    _adapt(task, name)
+    training = Training(make_accelerator(), task, settings)
+    started = time.process_time()
+    if name != BEFORE:
+        training.epoch(0, advance=lambda _: None)
+    seconds = time.process_time() - started
+    return {
+        "loss": task.eval().evaluate(training.runner, data.test).scores["loss"],
+        "lr": settings.lr or 0,
+        "parameters": sum(parameter.numel() for parameter in trainable(task)),
+        "tokens": task.amount(data.train),
+        "seconds": round(seconds, 1),
+    }
+
+
+def best_rate(log: RunLog, name: str, settings: Settings, data: Splits[Chat]) -> float:
+    """Walks along the rates until neither neighbour is better."""
+
+    def loss(index: int) -> float:
+        trial = functools.partial(train, name, replace(settings, lr=RATES[index]), data)
+        return log.run(f"val/{name}/{RATES[index]:g}", trial)["loss"]
+
+    index = RATES.index(settings.lr or 0)
+    while (best := min(range(len(RATES))[max(index - 1, 0) : index + 2], key=loss)) != index:
+        index = best
+    return RATES[index]
+
+
+def _splits(options: argparse.Namespace) -> tuple[Splits[Chat], Splits[Chat]]:
+    """The search is scored on the last rows of the training file, on which nothing trains."""
+    data = read_for_training(str(options.data / "train.jsonl"), str(options.data / "test.jsonl"))
+    rows = data.train
+    search = replace(data, train=rows[: options.search_rows], test=rows[-options.val_rows :])
+    return search, replace(data, train=rows[: options.train_rows], test=data.test[: options.test_rows])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    folder = "a folder with GSM8K's train.jsonl and test.jsonl"
+    parser = make_parser(__doc__, "accuracy-language.json", "HuggingFaceTB/SmolLM2-135M", SIZES, data=folder)
+    options = parser.parse_args(arguments)
+    log = RunLog.for_options(options)
+    search, final = _splits(options)
+    base = Language.completed(Settings(options.model, epochs=1, batch_size=options.batch_size))
+    for name, (method, rank, lr) in METHODS.items():
+        if not re.search(options.only, name):
+            continue
+        settings = replace(base, method=method, rank=rank, lr=lr)
+        settings = replace(settings, lr=best_rate(log, name, settings, search))
+        if name not in ONLY_SEARCHED:
+            log.run(f"test/{name}", functools.partial(train, name, settings, final))
+    log.run(f"test/{BEFORE}", functools.partial(train, BEFORE, base, final))
+
+
+if __name__ == "__main__":
+    main()
