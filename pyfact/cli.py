@@ -25,7 +25,10 @@ app = typer.Typer(
 
 Model = Annotated[str | None, Option(help="A Hub id or a folder.")]
 Method = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Default: tt, or uniadapter for BLIP.")]
-Init = Annotated[str | None, Option(help=f"How TT and Tucker start: {', '.join(INITS)}. Default: the first.")]
+Init = Annotated[
+    str | None,
+    Option(help=f"How TT and Tucker start: {', '.join(INITS)}. Default: the first, but the authors' for VTAB."),
+]
 Epochs = Annotated[int | None, Option(help="Default: 8, or 3 for a language model, or the preset's.")]
 ImageSize = Annotated[int | None, Option(help="Pixels a side. Default: the model's; four patches for the digits.")]
 BatchSize = Annotated[
@@ -67,6 +70,10 @@ def finetune(
     batch_size: BatchSize = None,
     lr: Annotated[float | None, Option(help="Peak learning rate. Default: by the task and the method.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: 0.0001.")] = None,
+    steady: Annotated[
+        bool | None,
+        Option(help="Clip gradients, and bound the rates of the head, u and v. Default: by the task."),
+    ] = None,
     max_length: Annotated[
         int | None, Option(help="Longer texts are cut to this many tokens. Default: 2,048, or the model's limit.")
     ] = None,
@@ -137,6 +144,7 @@ def vtab(
     method: Method = None,
     rank: Annotated[list[int] | None, Option(help="Repeat it to choose among ranks. Default: 8.")] = None,
     scale: Annotated[list[float] | None, Option(help="Repeat it for your own grid. Default: 0.01 to 100.")] = None,
+    init: Init = None,
     epochs: Epochs = None,
     batch_size: BatchSize = None,
     image_size: ImageSize = None,
@@ -149,7 +157,7 @@ def vtab(
     from .train.commands import vtab as recipe
 
     given = {"model": model, "method": method, "epochs": epochs, "batch_size": batch_size, "image_size": image_size}
-    settings = make_settings("vtab", precision=precision, seed=seed, **given)
+    settings = make_settings("vtab", init=init, precision=precision, seed=seed, **given)
     summary = recipe.run_vtab(settings, folder, out, scale or recipe.SCALES, rank or [8], overwrite)
     if is_main_process():
         print(recipe.format_table(summary))

@@ -216,7 +216,14 @@ def test_the_vtab_recipe(command, vit, colours, tmp_path, monkeypatch):
     assert [(m["train_examples"], m["test_examples"]) for m in (search[10], final)] == [(18, 6), (24, 9)]
     assert final["settings"]["scale"] == max(search, key=lambda scale: search[scale]["accuracy"])
     assert (final["settings"]["dropout"], final["settings"]["drop_path"], final["settings"]["lr"]) == (0.1, 0.1, 1e-3)
-    assert Trained(str(out / "dtd")).config.init == "authors"
+    assert Trained(str(out / "dtd")).config.init == "authors" and not final["settings"]["steady"]
     (out / "kitti" / "metrics.json").unlink()
     command(*arguments, "--overwrite")
     assert runs[6:] == [out / "kitti"]
+
+
+def test_the_start_and_the_recipe_can_be_chosen(finetune, colours):
+    _, metrics = finetune(
+        colours, "--preset", "vtab", "--epochs", 1, "--image-size", 16, "--init", "xavier", "--steady"
+    )
+    assert (metrics["settings"]["init"], metrics["settings"]["steady"]) == ("xavier", True)
