@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from . import checks
 from .formats import FORMATS
-from .formats.starts import INITS
+from .formats.starts import FORMATS_WITH_INITS, INITS
 
 ROLES = ("q", "k", "v", "o", "gate", "up", "down", "cross_q", "cross_k", "cross_v", "cross_o")
 
@@ -88,6 +88,8 @@ class FacTConfig:
                 )
         for rank in self.ranks:
             _check_size("rank", rank, FORMATS[self.format].max_rank)
+        if self.scale is None and (self.format not in FORMATS_WITH_INITS or self.init == "authors"):
+            object.__setattr__(self, "scale", 1.0)
         checks.check_number("scale", self.multiplier)
         checks.check_dropout(self.dropout)
         _check_flags(self, "fuse_blocks")

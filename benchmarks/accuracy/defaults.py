@@ -58,12 +58,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "digits": digits(),
     }
     if options.vtab:
-        sets[options.vtab.resolve().name] = vtab_lists(options.vtab, "train800val200", "test")
+        task = vtab_lists(options.vtab, "train800val200", "test")
+        sets[options.vtab.resolve().name] = replace(task, test=task.test[: options.test_images])
     base = Settings(options.model, epochs=options.epochs, image_size=options.image_size)
     for title, data in sets.items():
         if re.search(options.only, title):
-            part = replace(data, train=data.train[: options.train_images], test=data.test[: options.test_images])
-            compare(log, title, part, base, options.seeds)
+            compare(log, title, data, base, options.seeds)
 
 
 if __name__ == "__main__":

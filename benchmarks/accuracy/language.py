@@ -23,15 +23,15 @@ from pyfact.train.tasks.runner import make_accelerator
 from .common import Run, RunLog, make_parser
 
 SIZES = {"batch-size": 4, "search-rows": 96, "val-rows": 32, "train-rows": 400, "test-rows": 128}
-RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 PEFT = "PEFT's LoRA, rank 8"
 BEFORE = "Before training"
 # Each one's method and rank, and the rate at which its search begins.
 METHODS = {
     "TT, rank 8": ("tt", 8, 1e-2),
     "LoRA, rank 8": ("lora-all", 8, 1e-3),
-    "TT, rank 22": ("tt", 22, 1e-2),
-    "Tucker, rank 32": ("tucker", 32, 1e-2),
+    "TT, rank 22": ("tt", 22, 3e-2),
+    "Tucker, rank 32": ("tucker", 32, 3e-2),
     PEFT: ("lora-all", 8, 1e-3),
     "Matrix-Batch, rank 8": ("matrix_batch", 8, 1e-3),
     "DoRA, rank 8": ("dora", 8, 1e-3),

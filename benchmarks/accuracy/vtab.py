@@ -7,18 +7,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-from pyfact.train.commands.finetune import finetune
+from pyfact.train.commands.finetune import finetune, recorded
+from pyfact.train.commands.reading import trained_on
+from pyfact.train.data.digests import Digests
 from pyfact.train.data.examples import Example
+from pyfact.train.data.holdout import Holdout
 from pyfact.train.data.sources import vtab_lists
 from pyfact.train.pretrained.classifiers import logits_of
 from pyfact.train.run.run_folder import METRICS
 from pyfact.train.settings import PRESETS, Settings, make_settings
+from pyfact.train.tasks import served
 from pyfact.train.tasks.classification import Classification
 from pyfact.train.tasks.runner import groups_of
 from pyfact.train.tasks.trained import Trained
@@ -72,14 +75,36 @@ class Experiment:
         return settings[max(scores, key=scores.__getitem__)]
 
     def _trained(self, row: str, settings: Settings) -> Run:
-        """`finetune` resumes a killed run, and scores the saved adapter in fp32."""
+        """`finetune` resumes a killed run, and scores the saved adapter in fp32.
+
+        It leaves out the test pictures that are copies of training ones. The papers count them, so they are added.
+        """
         folder = self.options.adapters / f"{self.base.data}-{row.lower().replace(' ', '-')}"
-        run = finetune(settings, folder, overwrite=False, data=self.final, evaluate_each_epoch=False)
-        return {"accuracy": run.evaluation.scores["accuracy"], **_facts(folder)}
+        if not (folder / METRICS).exists():
+            finetune(settings, folder, data=self.final, evaluate_each_epoch=False)
+        metrics = json.loads((folder / METRICS).read_bytes())
+        if Settings().with_values(metrics["settings"]).decisive() != recorded(settings).decisive():
+            raise SystemExit(f"{folder} holds a run with other settings; pass another --adapters")
+        trained = Trained(str(folder))
+        right = metrics["accuracy"] * metrics["test_examples"]
+        if copies := self._copies():
+            right += served(trained).scored(copies, settings.batch_size).scores["accuracy"] * len(copies)
+        factors = [tensor for name, tensor in trained.stored.tensors.items() if not name.startswith("head.")]
+        return {
+            "accuracy": right / len(self.final.test),
+            "accuracy_without_copies": metrics["accuracy"],
+            "loss": metrics["history"][-1]["loss"],
+            "parameters": sum(tensor.numel() for tensor in factors),
+        }
+
+    def _copies(self) -> list[Example]:
+        fresh, _ = Holdout(Digests(self.final.all), before=trained_on(None)).apart(self.final)
+        kept = set(map(id, fresh.test))
+        return [example for example in self.final.test if id(example) not in kept]
 
     def row(self, row: str) -> None:
         method, precision = ROWS[row]
-        settings = replace(self.chosen(method), precision=precision)
+        settings = Classification.completed(replace(self.chosen(method), precision=precision))
         self.log.run(f"test/{row}", functools.partial(self._trained, row, settings))
 
     @torch.no_grad()
@@ -97,17 +122,6 @@ class Experiment:
         best = max(probes, key=lambda probe: probe.score(*val))
         best.fit(*map(torch.cat, zip(train, val, strict=True)))
         return {"accuracy": best.score(*features(self.final.test)), "C": best.C, "parameters": 0}
-
-
-def _facts(folder: Path) -> Run:
-    metrics = json.loads((folder / METRICS).read_bytes())
-    factors = [tensor for name, tensor in Trained(str(folder)).stored.tensors.items() if not name.startswith("head.")]
-    return {
-        "loss": metrics["history"][-1]["loss"],
-        "parameters": sum(tensor.numel() for tensor in factors),
-        "images_per_second": fmean(epoch["images_per_second"] for epoch in metrics["history"]),
-        "test_examples": metrics["test_examples"],
-    }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

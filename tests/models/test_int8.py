@@ -27,8 +27,10 @@ from tests import architectures, zoo
 from tests.oracle import assert_near
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:pyfact", "error::UserWarning:tests")
-TT = FacTConfig(rank=4)
-CONFIGS = {name: FacTConfig(name, 4) for name in FORMATS} | {"uniadapter": UniAdapterConfig(4, scale=1.0)}
+TT = FacTConfig(rank=4, scale=1.0)  # the search for a scale dequantises a block
+# DoRA dequantises each weight once for its norms, and has its own tests.
+CONFIGS = {name: FacTConfig(name, 4, scale=1.0) for name in FORMATS if name != "dora"}
+CONFIGS["uniadapter"] = UniAdapterConfig(4, scale=1.0)
 ROUNDING = 0.05  # of a tiny model's output, for weights and activations in int8
 
 
@@ -105,7 +107,7 @@ def test_it_multiplies_in_int8_without_an_update(name, never_dequantised, launch
     with pyfact.use_backend("reference"):
         assert_near(run(model), wanted, 1e-6)
         assert launches == ["reference"] * len(block_linears(model))
-        adapt(model, FacTConfig(rank=4, roles=("q",)))
+        adapt(model, FacTConfig(rank=4, scale=1.0, roles=("q",)))
         with pyfact.disable_adapter(model):
             assert_near(run(model), wanted, 1e-6)
         assert_near(run(pyfact.remove_adapter(model)), wanted, 1e-6)

@@ -59,7 +59,7 @@ def test_the_default_is_compared_with_the_best_scale_and_other_rates(data, monke
 def test_the_vtab_row_chooses_on_val200_and_scores_the_test_list_once(vit, colours, tmp_path, monkeypatch):
     task = tmp_path / "task"
     task.mkdir()
-    lists = {"train800": range(6), "val200": range(6, 8), "train800val200": range(8), "test": range(8, 11)}
+    lists = {"train800": range(6), "val200": range(6, 8), "train800val200": range(8), "test": range(7, 11)}
     for name, indices in lists.items():
         lines = [f"{colours / own / f'{index}.png'} {label}" for label, own in enumerate(COLOURS) for index in indices]
         (task / f"{name}.txt").write_text("\n".join(lines))
@@ -73,7 +73,7 @@ def test_the_vtab_row_chooses_on_val200_and_scores_the_test_list_once(vit, colou
     sizes = "--epochs", "2", "--search-epochs", "1", "--image-size", "16", "--search-image-size", "16"
     places = "--out", str(tmp_path / "runs.json"), "--adapters", str(tmp_path)
     vtab.main([str(task), "--model", str(vit), *sizes, *places, "--only", "TT|probe"])
-    assert Counter(scored) == {6: 4, 9: 2}
+    assert Counter(scored) == {6: 4, 9: 2, 3: 2}  # the trials, the new test pictures, and the copies
     runs = runs_in(tmp_path)
     trials = {name.rpartition("/")[2]: run["accuracy"] for name, run in runs.items() if name.startswith("val/")}
     best = max(trials, key=trials.get)

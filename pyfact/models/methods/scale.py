@@ -13,7 +13,6 @@ from torch import nn
 
 from ...compat.forwards import has_foreign_forward
 from ...config import Config, FacTConfig
-from ...formats.starts import FORMATS_WITH_INITS
 from ...nn.frozen import stored_weight, weight_of
 from ..discovery.family import Block
 from ..state.tensors import whole
@@ -65,8 +64,6 @@ def weight_gain(blocks: Sequence[Block]) -> int:
 def with_scale(config: Config, blocks: Sequence[Block]) -> Config:
     if not isinstance(config, FacTConfig) or config.scale is not None:
         return config
-    if config.format not in FORMATS_WITH_INITS or config.init == "authors":
-        return dataclasses.replace(config, scale=1.0)
     adapted = [block for block in blocks if config.towers is None or block.tower in config.towers]
     rank_gain = min(1.0, math.sqrt(UNIT_RANK / config.ranks[-1]))
     return dataclasses.replace(config, scale=round(weight_gain(adapted) * rank_gain, 2))

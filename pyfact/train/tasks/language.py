@@ -121,7 +121,7 @@ class Language(TextTask[Chat]):
     def adapter_config(self) -> Config:
         """Every format's scale follows the weights here, so that its rate carries over to other models."""
         config = super().adapter_config()
-        if isinstance(config, FacTConfig) and config.scale is None and config.format not in FORMATS_WITH_INITS:
+        if isinstance(config, FacTConfig) and self.settings.scale is None and config.format not in FORMATS_WITH_INITS:
             return replace(config, scale=float(weight_gain(find_blocks(self.model))))
         return config
 
