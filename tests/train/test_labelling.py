@@ -196,5 +196,5 @@ def test_the_steady_recipe_holds_back_the_head_and_the_shared_factors_and_clips(
     norm, rates = seen
     assert (norm <= 1 + 1e-6) == steady
     by_name = {name.rpartition(".")[2]: rates[id(p)] for name, p in task.named_parameters() if p.requires_grad}
-    head, shared = (1.2 / 32 / 8, 3e-3) if steady else (0.1, 0.1)
+    head, shared = (1.2 / 32 / 8, 3e-3 * 384 / 32) if steady else (0.1, 0.1)
     assert by_name == pytest.approx({"weight": head, "bias": head, "u": shared, "v": shared, "core": 0.1})

@@ -16,6 +16,7 @@ from .progress_file import trainable
 MAX_HEAD_RATE_TIMES_WIDTH = 1.2
 SMALLEST_FEATURES = 0.02  # so that the head's rate has a bound
 MAX_SHARED_RATE = 3e-3  # a step of `u` or `v` moves every layer at once
+SHARED_RATES_WIDTH = 384  # a narrower model's steps add up to less, so its bound is higher
 _MEASURED_EXAMPLES = 8
 
 Rates = dict[nn.Module, dict[str, float]]  # by owner and name, since sharding replaces the parameters
@@ -42,7 +43,8 @@ def own_rates(task: Task, settings: Settings) -> Rates:
         rates[head] = dict.fromkeys(("weight", "bias"), rate)
     for _, holder in find_holders(task).values():
         for binding in holder.all_bindings:
-            rates[binding.shared] = dict.fromkeys(("u", "v"), min(peak, MAX_SHARED_RATE))
+            bound = MAX_SHARED_RATE * max(1, SHARED_RATES_WIDTH / binding.block)
+            rates[binding.shared] = dict.fromkeys(("u", "v"), min(peak, bound))
     return rates
 
 
