@@ -27,11 +27,13 @@ RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 PEFT = "PEFT's LoRA, rank 8"
 BEFORE = "Before training"
 # Each one's method and rank, and the rate at which its search begins.
-METHODS = {
+METHODS: dict[str, tuple[str, int | tuple[int, ...], float]] = {
     "TT, rank 8": ("tt", 8, 1e-2),
     "LoRA, rank 8": ("lora-all", 8, 1e-3),
     "TT, rank 22": ("tt", 22, 3e-2),
     "Tucker, rank 32": ("tucker", 32, 3e-2),
+    "Tucker, ranks 8, 96, 96": ("tucker", (8, 96, 96), 1e-2),
+    "LoRA, rank 1": ("lora-all", 1, 3e-3),
     PEFT: ("lora-all", 8, 1e-3),
     "Matrix-Batch, rank 8": ("matrix_batch", 8, 1e-3),
     "DoRA, rank 8": ("dora", 8, 1e-3),
@@ -99,7 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, (method, rank, lr) in METHODS.items():
         if not re.search(options.only, name):
             continue
-        settings = replace(base, method=method, rank=rank, lr=lr)
+        settings = base.with_values({"method": method, "rank": rank, "lr": lr})
         settings = replace(settings, lr=best_rate(log, name, settings, search))
         if name not in ONLY_SEARCHED:
             log.run(f"test/{name}", functools.partial(train, name, settings, final))

@@ -86,7 +86,7 @@ def test_disable_save_load_export_and_merge(name, roles, tmp_path):
     model = adapted(name, FacTConfig("dora", 4, scale=0.5, roles=roles))
     expected = run(name, model)
     with pyfact.disable_adapter(model):
-        assert torch.equal(run(name, model), run(name, build(name)))
+        assert torch.equal(run(name, model), run(name, build(name).requires_grad_(False)))
     pyfact.save_adapter(model, tmp_path / "ours")
     assert torch.equal(run(name, pyfact.load_adapter(build(name), tmp_path / "ours")), expected)
     pyfact.export_lora(model, tmp_path / "peft")
