@@ -3,8 +3,10 @@
 import argparse
 import functools
 import re
+import statistics
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import peft
@@ -24,6 +26,8 @@ from .common import Run, RunLog, make_parser
 
 SIZES = {"batch-size": 4, "search-rows": 96, "val-rows": 32, "train-rows": 400, "test-rows": 128}
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
+ROUNDS = 5
+SPEEDS = "tokens a second"
 PEFT = "PEFT's LoRA, rank 8"
 BEFORE = "Before training"
 # Each one's method and rank, and the rate at which its search begins.
@@ -52,22 +56,42 @@ def _adapt(task: Language, name: str) -> None:
     peft.inject_adapter_in_model(theirs, task.model)
 
 
-def train(name: str, settings: Settings, data: Splits[Chat]) -> Run:
-    """All take the loop of `finetune`, for one epoch. The time is that of the steps alone."""
+def _training(name: str, settings: Settings, data: Splits[Chat]) -> Training:
+    """All take the loop of `finetune`."""
     task = Language(settings, data)
     _adapt(task, name)
-    training = Training(make_accelerator(), task, settings)
-    started = time.process_time()
+    return Training(make_accelerator(), task, settings)
+
+
+def train(name: str, settings: Settings, data: Splits[Chat]) -> Run:
+    training = _training(name, settings, data)
+    task = training.task
     if name != BEFORE:
         training.epoch(0, advance=lambda _: None)
-    seconds = time.process_time() - started
     return {
         "loss": task.eval().evaluate(training.runner, data.test).scores["loss"],
         "lr": settings.lr or 0,
         "parameters": sum(parameter.numel() for parameter in trainable(task)),
         "tokens": task.amount(data.train),
-        "seconds": round(seconds, 1),
     }
+
+
+def tokens_a_second(rivals: Mapping[str, Settings], data: Splits[Chat]) -> Run:
+    """Each round times one step of each rival, in an order that rotates. The first round only warms up."""
+    trainings = {
+        name: _training(name, settings, replace(data, train=data.train[: settings.batch_size]))
+        for name, settings in rivals.items()
+    }
+    speeds: dict[str, list[float]] = {name: [] for name in trainings}
+    order = deque(trainings.items())
+    for _ in range(1 + ROUNDS):
+        for name, training in order:
+            amounts: list[int] = []
+            started = time.perf_counter()
+            training.epoch(0, advance=amounts.append)
+            speeds[name].append(sum(amounts) / (time.perf_counter() - started))
+        order.rotate()
+    return {name: statistics.median(each[1:]) for name, each in speeds.items()}
 
 
 def best_rate(log: RunLog, name: str, settings: Settings, data: Splits[Chat]) -> float:
@@ -98,14 +122,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log = RunLog.for_options(options)
     search, final = _splits(options)
     base = Language.completed(Settings(options.model, epochs=1, batch_size=options.batch_size))
+    rivals = {}
     for name, (method, rank, lr) in METHODS.items():
         if not re.search(options.only, name):
             continue
         settings = base.with_values({"method": method, "rank": rank, "lr": lr})
         settings = replace(settings, lr=best_rate(log, name, settings, search))
         if name not in ONLY_SEARCHED:
+            rivals[name] = settings
             log.run(f"test/{name}", functools.partial(train, name, settings, final))
     log.run(f"test/{BEFORE}", functools.partial(train, BEFORE, base, final))
+    if re.search(options.only, SPEEDS):
+        log.run(SPEEDS, functools.partial(tokens_a_second, rivals, final))
 
 
 if __name__ == "__main__":

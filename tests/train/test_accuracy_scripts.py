@@ -106,12 +106,13 @@ def test_both_loras_learn_from_equal_tokens_and_parameters(tmp_path):
         (tmp_path / f"{split}.jsonl").write_text("\n".join(rows))
     counts = "--search-rows", "8", "--val-rows", "4", "--train-rows", "16"
     places = "--model", str(tmp_path / "model"), "--out", str(tmp_path / "runs.json")
-    language.main([str(tmp_path), *places, *counts, "--only", r"\bLoRA"])
+    language.main([str(tmp_path), *places, *counts, "--only", r"\bLoRA, rank 8|tokens"])
     runs = runs_in(tmp_path)
     ours, theirs, before = (runs[f"test/{name}"] for name in ("LoRA, rank 8", language.PEFT, language.BEFORE))
     assert (ours["parameters"], ours["tokens"]) == (theirs["parameters"], theirs["tokens"])
     assert max(ours["loss"], theirs["loss"]) < before["loss"] - 0.3
-    assert len(loss_table({"runs": {name: run | {"seconds": 1} for name, run in runs.items()}}).splitlines()) == 5
+    (row,) = (line for line in loss_table({"runs": runs}).splitlines() if language.PEFT in line)
+    assert row.endswith(f"| {theirs['loss']:.3f} | {runs[language.SPEEDS][language.PEFT]:.0f} | 1.00 |")
 
 
 def test_the_constructed_questions(data):

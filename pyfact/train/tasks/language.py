@@ -31,9 +31,10 @@ from .task import Criterion, Inquiry, PredictionForm
 from .trained import Trained
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Found on GSM8K, but for UniAdapter's. Above 0.003, those of TT and Tucker reach only the cores.
 LEARNING_RATES = {
-    "tt": 3e-3,
-    "tucker": 3e-3,
+    "tt": 3e-2,
+    "tucker": 1e-2,
     "matrix_batch": 1e-3,
     "lora": 1e-3,
     "lora-all": 1e-3,
