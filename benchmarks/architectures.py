@@ -179,7 +179,7 @@ def run_checks(case: Case) -> Outcome:
         )
 
     def with_fact() -> hf.PreTrainedModel:
-        return nudged(pyfact.apply(copy.deepcopy(case.model), pyfact.FacTConfig(rank=2)))
+        return nudged(pyfact.apply(copy.deepcopy(case.model), pyfact.FacTConfig(rank=2, scale=1.0)))
 
     outcome: Outcome = {"run": failure_of(lambda: check_fact(with_fact(), case))}
     checkpoints = case.model.supports_gradient_checkpointing

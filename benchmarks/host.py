@@ -73,14 +73,14 @@ def vit_steps(config: hf.ViTConfig, rank: int, batch: int, dtype: torch.dtype) -
     pixels = torch.zeros(batch, 3, config.image_size, config.image_size, dtype=dtype)
     inputs = {"pixel_values": pixels, "labels": torch.zeros(batch).long()}
     vit = hf.ViTForImageClassification(config).to(dtype)
-    return _steps(vit, "vit.embeddings", pyfact.FacTConfig(rank=rank, dropout=0.1), **inputs)
+    return _steps(vit, "vit.embeddings", pyfact.FacTConfig(rank=rank, scale=1.0, dropout=0.1), **inputs)
 
 
 def smollm2_steps() -> dict[str, Step]:
     """With the loss, on 16 x 512 tokens. Its cache spares transformers a look at the positions' values."""
     ids = torch.zeros(16, 512, dtype=torch.long)
     model = llamas.random_llama(llamas.SMOLLM2_135M, torch.bfloat16)
-    return _steps(model, "model.embed_tokens", pyfact.FacTConfig(rank=16), input_ids=ids, labels=ids)
+    return _steps(model, "model.embed_tokens", pyfact.FacTConfig(rank=16, scale=1.0), input_ids=ids, labels=ids)
 
 
 def host_seconds(rounds: int = 101) -> dict[str, list[float]]:

@@ -84,14 +84,14 @@ def language_step(setup: Setup, source: Source, rows: int) -> dict[str, Rival]:
 
     @functools.cache
     def standard(kind: str) -> tuple[Results, Results | None]:
-        eager = adapted(base, pyfact.FacTConfig(kind, RANK, fuse_blocks=False), eager=kind == "tt")
+        eager = adapted(base, pyfact.FacTConfig(kind, RANK, scale=1.0, fuse_blocks=False), eager=kind == "tt")
         return standard_for(setup, eager, pyfact.use_backend("reference")(functools.partial(loss_by, _whole_loss)))
 
     def in_floats(kind: str) -> Rival:
-        return weighed(base, step(adapted(base, pyfact.FacTConfig(kind, RANK)), loss, *standard(kind)))
+        return weighed(base, step(adapted(base, pyfact.FacTConfig(kind, RANK, scale=1.0)), loss, *standard(kind)))
 
     def quantised(kind: str) -> Rival:
-        model = adapted(rounded(), pyfact.FacTConfig(kind, RANK))
+        model = adapted(rounded(), pyfact.FacTConfig(kind, RANK, scale=1.0))
         return weighed(rounded(), step(model, loss, standard(kind)[0], least_cosine=INT8_COSINE))
 
     def like_peft(model: nn.Module, head_loss: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Rival:
@@ -129,11 +129,11 @@ def decoding(setup: Setup, source: Source) -> dict[str, Rival]:
     @functools.cache
     def merged_logits(kind: str) -> list[Tensor]:
         """In fp32, and in one pass without a cache."""
-        merged = pyfact.merge(adapted(copy.deepcopy(base).float(), pyfact.FacTConfig(kind, RANK))).eval()
+        merged = pyfact.merge(adapted(copy.deepcopy(base).float(), pyfact.FacTConfig(kind, RANK, scale=1.0))).eval()
         return [merged(input_ids=tokens[None, :-1]).logits[0, -count:]]
 
     def ours(backbone: nn.Module, kind: str, least_cosine: float | None = None) -> Rival:
-        rival = logits_of(adapted(backbone, pyfact.FacTConfig(kind, RANK)))
+        rival = logits_of(adapted(backbone, pyfact.FacTConfig(kind, RANK, scale=1.0)))
         return replace(rival, expected=lambda: merged_logits(kind), least_cosine=least_cosine)
 
     rounded = functools.cache(lambda: in_int8(base))

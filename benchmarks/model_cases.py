@@ -123,7 +123,9 @@ def vit_step(setup: Setup) -> dict[str, Rival]:
     def pinned(backend: str) -> Rival:
         return step(adapted(base, fused), pyfact.use_backend(backend)(loss), *standard)
 
-    fused, unfused = (pyfact.FacTConfig(rank=16, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False))
+    fused, unfused = (
+        pyfact.FacTConfig(rank=16, scale=1.0, dropout=DROPOUT, fuse_blocks=fuse) for fuse in (True, False)
+    )
     loss, eager = setup.autocast()(plain_loss), adapted(base, unfused, eager=True)
     standard = standard_for(setup, eager, plain_loss)
     makers = {
@@ -160,7 +162,7 @@ def four_bit_vit_step(setup: Setup) -> dict[str, Rival]:
         return F.cross_entropy(model(pixel_values=pixels).logits.float(), labels)
 
     loss = setup.autocast()(plain_loss)
-    config = pyfact.FacTConfig(rank=16, dropout=DROPOUT)
+    config = pyfact.FacTConfig(rank=16, scale=1.0, dropout=DROPOUT)
     standard = standard_for(setup, adapted(dense, replace(config, fuse_blocks=False), eager=True), plain_loss)
     floor = frozen_step(setup, base, loss, ["vit.embeddings"])
     return {
@@ -173,7 +175,7 @@ def four_bit_vit_step(setup: Setup) -> dict[str, Rival]:
 def vit_inference(setup: Setup) -> dict[str, Rival]:
     """One image through the unmerged model."""
     base, pixels = _vit(setup, 1)
-    models = {FLOOR: base, OURS: adapted(base, pyfact.FacTConfig(rank=16)), "peft": _lora(base)}
+    models = {FLOOR: base, OURS: adapted(base, pyfact.FacTConfig(rank=16, scale=1.0)), "peft": _lora(base)}
     expected = {OURS: pyfact.merge(copy.deepcopy(models[OURS]).float()), "peft": base}
 
     def logits_of(model: nn.Module) -> Rival:

@@ -71,7 +71,7 @@ def _save_versions(model: nn.Module, save: Callable[[Path], object], folders: li
 
 def save_adapters(base: nn.Module, root: Path, count: int) -> Folders:
     """Each adapts every linear in the blocks, and has a head of its own."""
-    ours = pyfact.apply(copy.deepcopy(base), pyfact.FacTConfig(rank=RANK))
+    ours = pyfact.apply(copy.deepcopy(base), pyfact.FacTConfig(rank=RANK, scale=1.0))
     config = peft.LoraConfig(r=RANK, target_modules=LINEARS, modules_to_save=["classifier"])
     theirs = peft.get_peft_model(copy.deepcopy(base), config)
     return Folders(
