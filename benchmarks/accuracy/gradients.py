@@ -54,7 +54,7 @@ class Trial(NamedTuple):
     config: Config
 
 
-_FACT = {"TT": pyfact.FacTConfig("tt", 8, scale=1.0), "LoRA": pyfact.FacTConfig("lora", 8)}
+_FACT = {"TT": pyfact.FacTConfig("tt", 8), "LoRA": pyfact.FacTConfig("lora", 8)}
 TRIALS = {
     **{f"ViT-B, {kind}": Trial(classifier, "google/vit-base-patch16-224", c) for kind, c in _FACT.items()},
     **{f"DINOv2-S, {kind}": Trial(classifier, "facebook/dinov2-small", c) for kind, c in _FACT.items()},
