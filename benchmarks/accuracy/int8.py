@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     base = Settings(options.model, "fashion-mnist", epochs=options.epochs, image_size=options.image_size)
     for seed, precision in itertools.product(range(options.seeds), PRECISIONS):
-        log.run(f"{precision}/{seed}", functools.partial(train, replace(base, seed=seed, precision=precision), data))
+        if re.search(options.only, name := f"{precision}/{seed}"):
+            log.run(name, functools.partial(train, replace(base, seed=seed, precision=precision), data))
 
 
 if __name__ == "__main__":
