@@ -1,11 +1,12 @@
 """An adapter's overlays in a PEFT folder: pairs on what is no linear, and the rows of tokens."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from torch import Tensor, nn
 
 from ..compat.modules import Convolution, parameter_table
+from ..compat.transformers import input_table
+from ..models.discovery.family import find
 from ..nn.dora import DoraBinding
 from ..nn.overlays import Overlay, PairOverlay, RowOverlay
 from .peft_folder import TOKEN_ROWS
@@ -57,10 +58,9 @@ def _lead(receiver: nn.Module, tied: Sequence[RowOverlay]) -> RowOverlay | None:
     """The one that PEFT is told of. It follows a tie only from the input embedding, and only if the config says so."""
     if len(tied) == 1:
         return tied[0]
-    with suppress(NotImplementedError, AttributeError):
-        if receiver.config.tie_word_embeddings:  # type: ignore[union-attr]
-            return next((own for own in tied if own.module is receiver.get_input_embeddings()), None)  # type: ignore[operator]
-    return None
+    if not find(receiver, "config.tie_word_embeddings"):
+        return None
+    return next((own for own in tied if own.module is input_table(receiver)), None)
 
 
 class TokenExport:

@@ -3,7 +3,6 @@
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..compat.transformers import OldNames
+from ..compat.transformers import OldNames, input_table
 from ..config import FacTConfig
 from ..formats.dora import MAGNITUDE
 from ..models.discovery.family import Block, find, module_at
@@ -35,11 +34,10 @@ _TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 def _tied_to_input(model: nn.Module) -> list[str]:
     """The input embedding's path, and then those of the tables that PEFT knows to be tied to it."""
-    with suppress(NotImplementedError, AttributeError):
-        if find(model, "config.tie_word_embeddings"):
-            table = model.get_input_embeddings()  # type: ignore[operator]
-            return sorted(tokens.sharing_weight(model, table), key=lambda path: module_at(model, path) is not table)
-    return []
+    table = input_table(model)
+    if table is None or not find(model, "config.tie_word_embeddings"):
+        return []
+    return sorted(tokens.sharing_weight(model, table), key=lambda path: module_at(model, path) is not table)
 
 
 def _is_same_update(follower: Pair, table: Pair) -> bool:

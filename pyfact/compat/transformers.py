@@ -44,6 +44,23 @@ def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(module, "main_input_name")
 
 
+def input_table(model: nn.Module) -> nn.Module | None:
+    return _table(model, "get_input_embeddings")
+
+
+def output_table(model: nn.Module) -> nn.Module | None:
+    return _table(model, "get_output_embeddings")
+
+
+def _table(model: nn.Module, getter: str) -> nn.Module | None:
+    """A model that has none may raise, and so may a composite one, which asks its parts."""
+    try:
+        table = getattr(model, getter)()
+    except (NotImplementedError, AttributeError, TypeError):
+        return None
+    return table if isinstance(table, nn.Module) else None
+
+
 def is_conv1d(layer: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(layer).__mro__)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ..compat.transformers import is_transformers_model
+from ..compat.transformers import input_table, is_transformers_model
 from .state.holder import find_holders
 
 TOKENS = 8
@@ -21,10 +21,8 @@ LEAST_RATIO = 4.0  # of the longest row of a linear's input to the median one
 def _token_embedding(model: nn.Module) -> nn.Embedding | None:
     if not is_transformers_model(model) or model.main_input_name != "input_ids":
         return None
-    with contextlib.suppress(AttributeError, NotImplementedError):  # some composite models ask a part that has none
-        embedding = model.get_input_embeddings()  # type: ignore[operator]
-        return embedding if isinstance(embedding, nn.Embedding) else None
-    return None
+    embedding = input_table(model)
+    return embedding if isinstance(embedding, nn.Embedding) else None
 
 
 def _text_towers(root: nn.Module, linears: set[nn.Module]) -> list[tuple[nn.Module, nn.Embedding]]:

@@ -5,7 +5,6 @@ A layer of transformers says whether it checkpoints, and has its input anchored 
 cannot be seen beforehand, so in training the output of the module that feeds the blocks is anchored as well.
 """
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ...compat.modules import backward_hooks, forward_hooks
-from ...compat.transformers import CHECKPOINT_FUNCTION
+from ...compat.transformers import CHECKPOINT_FUNCTION, input_table
 from ...compat.trees import tree_flatten, tree_unflatten
 from ...executor import needs_plain_ops
 from ..discovery.family import Block, module_at
@@ -133,10 +132,7 @@ def _is_asked_by_transformers(feeder: nn.Module) -> bool:
 
 
 def _input_embeddings(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    for module in modules:
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            if isinstance(embeddings := module.get_input_embeddings(), nn.Module):  # type: ignore[operator]
-                yield embeddings
+    return (table for table in map(input_table, modules) if table is not None)
 
 
 def _earlier_modules(first: Block, holding_blocks: set[nn.Module]) -> Iterator[nn.Module]:

@@ -1,24 +1,17 @@
 """`tokens=`: which tables have rows that train. It goes with any method."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 from torch import nn
 
 from ...compat.modules import parameter_table
+from ...compat.transformers import input_table, output_table
 from ...nn.frozen import like_weight
 from ...nn.overlays import RowOverlay, TokenRows
 from ..discovery.family import module_at
 from ..state.holder import Holder
 from ..state.placement import TokenTable
 from .adaptable import why_no_overlay
-
-
-def _offered(model: nn.Module, getter: str, kind: type[nn.Module]) -> Iterator[nn.Module]:
-    for module in model.modules():
-        with suppress(NotImplementedError, AttributeError, TypeError):  # it has none
-            if isinstance(table := getattr(module, getter)(), kind):
-                yield table
 
 
 def _vocabulary(table: nn.Module) -> int:
@@ -47,14 +40,14 @@ def choose(model: nn.Module, ids: Sequence[int] | None) -> list[TokenTable]:
     """Every embedding and LM head over the vocabulary of the first embedding."""
     if not ids:
         return []
-    inputs = list(_offered(model, "get_input_embeddings", nn.Embedding))
+    inputs = [table for table in map(input_table, model.modules()) if isinstance(table, nn.Embedding)]
     if not inputs:
         raise ValueError(
             f"tokens needs an embedding of tokens, and no get_input_embeddings() in this {type(model).__name__} gives "
             "an nn.Embedding"
         )
-    offered = [*inputs, *_offered(model, "get_output_embeddings", nn.Linear)]
-    tables = [table for table in dict.fromkeys(offered) if _vocabulary(table) == _vocabulary(inputs[0])]
+    heads = [table for table in map(output_table, model.modules()) if isinstance(table, nn.Linear)]
+    tables = [table for table in dict.fromkeys([*inputs, *heads]) if _vocabulary(table) == _vocabulary(inputs[0])]
     groups = dict.fromkeys(tuple(sharing_weight(model, table)) for table in tables)
     return keyed([(paths, ids) for paths in groups], model)
 

@@ -1,30 +1,27 @@
 """What modules and configs say about a model's tensors: sizes and ties. It must follow when we swap a tensor."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
 from ...compat.modules import Convolution, parameter_table
-from ...compat.transformers import is_transformers_model
+from ...compat.transformers import input_table, is_transformers_model, output_table
 from ..discovery.source import names_in_forward
 from .tensors import own_modules
 
 _SIZES = ((nn.Linear, "out_features"), (nn.Embedding, "num_embeddings"), (Convolution, "out_channels"))
 
 
-def _table(model: nn.Module, getter: str) -> Tensor | None:
-    with suppress(NotImplementedError, AttributeError, TypeError):  # it has none
-        return parameter_table(getattr(model, getter)()).get("weight")
-    return None
+def _weight(table: nn.Module | None) -> Tensor | None:
+    return None if table is None else parameter_table(table).get("weight")
 
 
 def vocabulary_of(model: nn.Module) -> int | None:
     """The number of rows of the first token embedding."""
     for _, module in own_modules(model):
-        with suppress(NotImplementedError, AttributeError, TypeError):
-            if isinstance(embedding := module.get_input_embeddings(), nn.Embedding):  # type: ignore[operator]
-                return len(embedding.weight)
+        if isinstance(embedding := input_table(module), nn.Embedding):
+            return len(embedding.weight)
     return None
 
 
@@ -37,8 +34,8 @@ def _embeddings(model: nn.Module) -> dict[nn.Module, tuple[int, bool]]:
     """For each of transformers' models: the length of its input table, and whether its output table is that."""
     found = {}
     for _, module in own_modules(model):
-        if is_transformers_model(module) and (inputs := _table(module, "get_input_embeddings")) is not None:
-            found[module] = len(inputs), _table(module, "get_output_embeddings") is inputs
+        if is_transformers_model(module) and (inputs := _weight(input_table(module))) is not None:
+            found[module] = len(inputs), _weight(output_table(module)) is inputs
     return found
 
 
