@@ -60,6 +60,14 @@ def train_classifier(settings: Settings, data: Splits[Example]) -> tuple[Classif
     return task, {"accuracy": last["accuracy"], "loss": last["loss"]}
 
 
+def trial(settings: Settings, data: Splits[Example]) -> Run:
+    """In a search, a run that diverges scores nothing."""
+    try:
+        return train_classifier(settings, data)[1]
+    except FloatingPointError:
+        return {"accuracy": 0.0}
+
+
 def make_parser(
     description: str | None, results: str, model: str, sizes: Mapping[str, int], data: str | None = None
 ) -> argparse.ArgumentParser:

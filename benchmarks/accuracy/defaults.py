@@ -13,7 +13,7 @@ from pyfact.train.data.sources import digits, vtab_lists
 from pyfact.train.settings import Settings
 from pyfact.train.tasks.classification import Classification
 
-from .common import SMALL_PICTURES, Run, RunLog, fashion_mnist, labelled, make_parser, train_classifier
+from .common import SMALL_PICTURES, Run, RunLog, fashion_mnist, labelled, make_parser, trial
 
 RATE_FACTORS = {"a third of the rate": 1 / 3, "the default": 1, "ten times the rate": 10}
 PAPERS = {"init": "authors", "steady": False, "lr": 1e-3}
@@ -21,10 +21,7 @@ BEST_SCALE = "the paper's best scale"
 
 
 def train(settings: Settings, data: Splits[Example]) -> Run:
-    try:
-        run = train_classifier(settings, data)[1]
-    except FloatingPointError:
-        run = {"accuracy": 0.0}
+    run = trial(settings, data)
     return run if settings.scale is None else run | {"scale": settings.scale}
 
 
@@ -39,7 +36,7 @@ def compare(log: RunLog, title: str, data: Splits[Example], base: Settings, seed
         run(name, replace(base, lr=factor * rate, seed=seed))
     papers = base.with_values(PAPERS)
     trials = [run(f"scale {scale:g}", replace(papers, scale=scale)) for scale in SCALES]
-    best = max(trials, key=lambda trial: trial["accuracy"])
+    best = max(trials, key=lambda each: each["accuracy"])
     log.run(f"{title}/{BEST_SCALE}/0", lambda: best)
     for seed in range(1, seeds):
         run(BEST_SCALE, replace(papers, scale=best["scale"], seed=seed))

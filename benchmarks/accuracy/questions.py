@@ -107,19 +107,17 @@ class Experiment:
             batch_size=BATCH,
             lr=LEARNING_RATE,
             image_size=options.image_size,
-            precision="fp32",
             frames=FRAMES,
             frame_temperature=FRAME_TEMPERATURE,
         )
         self.adapters = options.out.with_suffix(".adapters")
 
-    def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int, backend: str = "auto") -> Run:
+    def on_images(self, config: pyfact.UniAdapterConfig | None, seed: int) -> Run:
         task = Questions(replace(self.settings, seed=seed), self.images)
         if config is not None:
             pyfact.apply(task.model, config)
-        with pyfact.use_backend(backend):
-            scores = scores_of(task, train=config is not None)
-        if config == ADAPTER and backend == "auto":
+        scores = scores_of(task, train=config is not None)
+        if config == ADAPTER:
             pyfact.save_adapter(task.model, self.adapters / str(seed))
         return scores
 
@@ -140,8 +138,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for seed in range(options.seeds):
         for name, config in ON_IMAGES.items():
             runs[f"images/{name}/{seed}"] = functools.partial(experiment.on_images, config, seed)
-        on_reference = functools.partial(experiment.on_images, ADAPTER, seed, "reference")
-        runs[f"images/UniAdapter, reference back end/{seed}"] = on_reference
         for name, (frame_scores, train) in ON_CLIPS.items():
             runs[f"clips/{name}/{seed}"] = functools.partial(experiment.on_clips, frame_scores, train, seed)
     for name, measure in runs.items():

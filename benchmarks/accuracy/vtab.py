@@ -12,21 +12,22 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
+import pyfact
 from pyfact.train.commands.finetune import finetune, recorded
 from pyfact.train.commands.reading import trained_on
 from pyfact.train.data.digests import Digests
 from pyfact.train.data.examples import Example
 from pyfact.train.data.holdout import Holdout
 from pyfact.train.data.sources import vtab_lists
-from pyfact.train.pretrained.classifiers import logits_of
+from pyfact.train.run.loop import runs_in_bf16
 from pyfact.train.run.run_folder import METRICS
 from pyfact.train.settings import PRESETS, Settings, make_settings
 from pyfact.train.tasks import served
 from pyfact.train.tasks.classification import Classification
-from pyfact.train.tasks.runner import groups_of
+from pyfact.train.tasks.runner import Runner, make_accelerator
 from pyfact.train.tasks.trained import Trained
 
-from .common import Run, RunLog, make_parser, train_classifier
+from .common import Run, RunLog, make_parser, trial
 
 SIZES = {"epochs": 8, "batch-size": 16, "image-size": 224, "search-epochs": 3, "search-image-size": 112}
 PROBE = "Linear probe"
@@ -44,7 +45,12 @@ METHODS: dict[str, tuple[Values, dict[str, Values]]] = {
     "LoRA": ({"method": "lora", "rank": 8}, OURS | PAPERS),
     "Tucker": ({"method": "tucker", "rank": 32}, OURS | PAPERS),
 }
-ROWS = {"TT": ("TT", "int8"), "LoRA": ("LoRA", "int8"), "Tucker": ("Tucker", "int8"), "TT in bf16": ("TT", "bf16")}
+# A row's method, and what it changes in that method's chosen settings.
+ROWS: dict[str, tuple[str, Values]] = {
+    **{method: (method, {}) for method in METHODS},
+    "TT in bf16": ("TT", {"precision": "bf16"}),
+    "TT for 15 epochs": ("TT", {"epochs": 15}),
+}
 
 
 class Experiment:
@@ -60,10 +66,7 @@ class Experiment:
     def _trial(self, settings: Settings) -> Run:
         """Smaller pictures and fewer epochs make it about a tenth of a run."""
         short = replace(settings, epochs=self.options.search_epochs, image_size=self.options.search_image_size)
-        try:
-            return train_classifier(short, self.search)[1]
-        except FloatingPointError:
-            return {"accuracy": 0.0}
+        return trial(short, self.search)
 
     def chosen(self, method: str) -> Settings:
         own, trials = METHODS[method]
@@ -103,19 +106,22 @@ class Experiment:
         return [example for example in self.final.test if id(example) not in kept]
 
     def row(self, row: str) -> None:
-        method, precision = ROWS[row]
-        settings = Classification.completed(replace(self.chosen(method), precision=precision))
+        method, changes = ROWS[row]
+        settings = Classification.completed(self.chosen(method).with_values(changes))
         self.log.run(f"test/{row}", functools.partial(self._trained, row, settings))
 
-    @torch.no_grad()
     def probe(self) -> Run:
         """A logistic regression on the frozen features, since a few epochs would leave a head short of its best."""
         task = Classification(self.base, self.final).eval()
         task.model.classifier = nn.Identity()
+        pyfact.quantize(task.model)
+        accelerator = make_accelerator()
+        runner = Runner(
+            accelerator, task.to(accelerator.device), task.feed, self.base.batch_size, runs_in_bf16(self.base)
+        )
 
         def features(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-            batches = map(task.collate, groups_of(examples, self.base.batch_size))
-            return torch.cat([logits_of(task.model, batch["pixels"]) for batch in batches]), task.feed.targets(examples)
+            return torch.stack(runner.map(task.logits, examples)).float().cpu(), task.targets(examples)
 
         train, val = features(self.search.train), features(self.search.test)
         probes = [LogisticRegression(C=strength, max_iter=2000).fit(*train) for strength in PROBE_STRENGTHS]

@@ -45,7 +45,7 @@ def test_the_default_is_compared_with_the_best_scale_and_other_rates(data, monke
         assert (settings.init == "authors") == (settings.scale is not None)
         return None, {"accuracy": settings.lr + (settings.scale or 0) / 20 + settings.seed / 10}
 
-    monkeypatch.setattr(defaults, "train_classifier", train)
+    monkeypatch.setattr(common, "train_classifier", train)
     given = [*arguments("model", data, seeds=2), "--only", "Fashion"]
     defaults.main(given)
     cells = defaults_table({"runs": runs_in(data)}).splitlines()[2].strip("| ").split(" | ")
@@ -73,15 +73,16 @@ def test_the_vtab_row_chooses_on_val200_and_scores_the_test_list_once(vit, colou
     sizes = "--epochs", "2", "--search-epochs", "1", "--image-size", "16", "--search-image-size", "16"
     places = "--out", str(tmp_path / "runs.json"), "--adapters", str(tmp_path)
     vtab.main([str(task), "--model", str(vit), *sizes, *places, "--only", "TT|probe"])
-    assert Counter(scored) == {6: 4, 9: 2, 3: 2}  # the trials, the new test pictures, and the copies
+    assert Counter(scored) == {6: 4, 9: 3, 3: 3}  # the trials, the new test pictures, and the copies
     runs = runs_in(tmp_path)
     trials = {name.rpartition("/")[2]: run["accuracy"] for name, run in runs.items() if name.startswith("val/")}
     best = max(trials, key=trials.get)
-    for folder, precision in (("task-tt", "int8"), ("task-tt-in-bf16", "bf16")):
+    rows = {"task-tt": ("int8", 2), "task-tt-in-bf16": ("bf16", 2), "task-tt-for-15-epochs": ("int8", 15)}
+    for folder, (precision, epochs) in rows.items():
         settings = metrics_of(tmp_path / folder)["settings"]
-        assert settings.items() >= {**vtab.METHODS["TT"][1][best], "precision": precision}.items()
+        assert settings.items() >= {**vtab.METHODS["TT"][1][best], "precision": precision, "epochs": epochs}.items()
     assert runs["test/Linear probe"]["accuracy"] == 1
-    assert vtab_table({"runs": runs}).count(f"| {best} |") == 2
+    assert vtab_table({"runs": runs}).count(f"| {best} |") == 3
 
 
 def test_the_search_for_a_rate_walks_to_the_best(tmp_path, monkeypatch):
@@ -132,7 +133,6 @@ def test_the_blip_experiment(blip, data):
     counts = {name.split("/")[1]: run["parameters"] for name, run in on_images.items()}
     assert counts["Before training"] == 0 and 3 * counts["UniAdapter"] == 2 * counts["Three separate adapters"]
     losses = {name.split("/")[1]: run.get("loss") for name, run in on_images.items()}
-    assert losses.pop("UniAdapter, reference back end") == pytest.approx(losses["UniAdapter"], rel=1e-4)
     assert len(set(losses.values())) == 4
 
     questions.main(given)
@@ -146,12 +146,6 @@ def test_the_blip_experiment(blip, data):
     (data / "runs.json").unlink()
     questions.main([*given, "--only", "with PFA"])
     assert [run["loss"] for run in runs_in(data).values()] == [with_pfa["loss"]]
-
-
-def test_the_reference_run_uses_no_kernel_and_saves_no_adapter(blip, data, launches):
-    given = arguments(blip, data, train_images=8, test_images=2, train_clips=2, test_clips=2, seeds=1)
-    questions.main([*given, "--only", "reference back end"])
-    assert set(launches) == {"reference"} and not (data / "runs.adapters").exists()
 
 
 def test_a_log_keeps_what_another_process_adds(tmp_path):
