@@ -23,7 +23,7 @@ from .common import CLASSES, Run, RunLog, fashion_mnist, make_parser
 # The paper's scale, 0.1, learns too slowly for a run this short.
 ADAPTER = pyfact.UniAdapterConfig(bottleneck=64, scale=1.0)
 LEARNING_RATE, CLIP_LEARNING_RATE, FRAME_TEMPERATURE = 1e-3, 7e-4, 0.1
-BATCH, FRAMES = 8, 3
+BATCH, FRAMES = 16, 3
 SIZES = {
     "image-size": 64,
     "epochs": 1,
