@@ -13,7 +13,7 @@ from .tensors import own_modules
 _SIZES = ((nn.Linear, "out_features"), (nn.Embedding, "num_embeddings"), (Convolution, "out_channels"))
 
 
-def _weight(table: nn.Module | None) -> Tensor | None:
+def _weight_of(table: nn.Module | None) -> Tensor | None:
     return None if table is None else parameter_table(table).get("weight")
 
 
@@ -34,8 +34,8 @@ def _embeddings(model: nn.Module) -> dict[nn.Module, tuple[int, bool]]:
     """For each of transformers' models: the length of its input table, and whether its output table is that."""
     found = {}
     for _, module in own_modules(model):
-        if is_transformers_model(module) and (inputs := _weight(input_table(module))) is not None:
-            found[module] = len(inputs), _weight(output_table(module)) is inputs
+        if is_transformers_model(module) and (inputs := _weight_of(input_table(module))) is not None:
+            found[module] = len(inputs), _weight_of(output_table(module)) is inputs
     return found
 
 
