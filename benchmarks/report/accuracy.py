@@ -55,7 +55,7 @@ def defaults_table(results: Runs) -> str:
 
 def vtab_table(results: Runs) -> str:
     rows = []
-    for name, run in named(results, "test/").items():
+    for name, run in sorted(named(results, "test/").items()):
         trials = named(results, f"val/{name.split()[0]}/")
         chosen = max(trials, key=lambda trial: trials[trial]["accuracy"]) if trials else f"C = {run['C']:g}"
         rows.append([name, f"{run['parameters']:,}", chosen, f"{100 * run['accuracy']:.1f}", run["cpu_seconds"] // 60])
